@@ -1,0 +1,18 @@
+"""Is this MODEL a MiniMax H3?"""
+
+from typing import Any
+
+from . import host
+
+
+def require_h3(model: Any, title: str) -> Any:
+    """The H3 network inside `model`, or an error that names what was connected instead."""
+    base = getattr(model, "model", model)
+    net = getattr(base, "diffusion_model", base)
+    if not isinstance(net, host.h3_class()) or net is model:
+        found = type(net).__name__ if net is base else f"{type(base).__name__} ({type(net).__name__})"
+        raise TypeError(
+            f"{title} needs a MiniMax H3 MODEL, but got {found}. "
+            "Connect a model loaded from an H3 checkpoint, or remove this node."
+        )
+    return net

@@ -1,0 +1,85 @@
+"""Everything that depends on which ComfyUI is running. It tests for features, never for version numbers.
+
+ComfyUI is imported at the point of use, so that the modules around this one load without it.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Options = dict[str, Any]  # the host's `transformer_options`
+PREFETCH_FLAG = "prefetch_dynamic_vbars"
+
+
+def h3_class() -> type:
+    from comfy.ldm.minimax.model import MiniMaxH3Model
+
+    return MiniMaxH3Model
+
+
+def sigma_shifts(net: Any, options: Options) -> tuple[float, float]:
+    """The video's and the audio's shift, as the model will read them."""
+    return (
+        float(options.get("minimax_h3_sigma_shift_video", net.sigma_shift_video)),
+        float(options.get("minimax_h3_sigma_shift_audio", net.sigma_shift_audio)),
+    )
+
+
+@contextmanager
+def prefetched(block: Any, device: torch.device) -> Iterator[None]:
+    """Stream one block's weights through the host's Dynamic VRAM queue.
+
+    The host's queue fetches a block when it is popped and never looks further, so a queue for each block
+    issues the same transfers in the same order, and nobody has to know ahead which blocks will run.
+    """
+    from comfy.model_prefetch import make_prefetch_queue, prefetch_queue_pop
+
+    queue = make_prefetch_queue([block], device, {PREFETCH_FLAG: True})
+    prefetch_queue_pop(queue, device, block)
+    try:
+        yield
+    finally:
+        prefetch_queue_pop(queue, device, None)
+
+
+def leave_malloc_graph() -> None:
+    """Close the allocation recording that hosts from 0.35 open around a model call, before anything is in it.
+
+    A recorded step that allocates differently, or keeps a tensor, can crash the process. The host's later
+    calls for this step find the graph inactive and do nothing.
+    """
+    import comfy.model_prefetch
+
+    if hasattr(comfy.model_prefetch, "malloc_graph_end"):
+        comfy.model_prefetch.malloc_graph_end()
+
+
+def spare_vram(device: torch.device) -> int:
+    """Free bytes on `device` beyond the host's reserve and its minimum for inference. No weight is counted as free."""
+    import comfy.model_management as management
+
+    return int(management.get_free_memory(device) - management.minimum_inference_memory())
+
+
+def pin(tensor: Tensor) -> bool:
+    """Page-lock a CPU tensor within the host's budget. It may decline."""
+    import comfy.model_management
+
+    return bool(comfy.model_management.pin_memory(tensor))
+
+
+def unpin(tensor: Tensor) -> None:
+    import comfy.model_management
+
+    comfy.model_management.unpin_memory(tensor)
+
+
+def prompt_server() -> Any | None:
+    """The running server, or None in a plain script."""
+    # Importing `server` in a script would pull in the whole application.
+    module = sys.modules.get("server")
+    return getattr(getattr(module, "PromptServer", None), "instance", None)

@@ -1,0 +1,56 @@
+"""Let workflows saved with another pack's node open with ours, where that pack is missing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import host
+
+
+@dataclass(frozen=True)
+class Original:
+    """A node that one of ours stands in for. Its inputs keep their names, and its outputs their places."""
+
+    node_id: str
+    sockets: Sequence[str]
+    widgets: Sequence[str]  # in the order in which the original saved their values
+    outputs: int
+    constants: Mapping[str, Any] = field(default_factory=dict)  # our inputs that get a fixed value
+    spellings: Mapping[str, str] = field(default_factory=dict)  # another name for an input, to ours
+
+
+def register(node: Any, original: Original) -> None:
+    """Have the host replace `original` with `node`. Without a server there is no workflow to open."""
+    from comfy_api.latest import io
+
+    server = host.prompt_server()
+    if server is None:
+        return
+    schema = node.define_schema()
+    ours = {entry.id: entry for entry in schema.inputs}
+    carried = [name for name in (*original.sockets, *original.widgets) if name in ours]
+    server.node_replace_manager.register(
+        io.NodeReplace(
+            new_node_id=schema.node_id,
+            old_node_id=original.node_id,
+            old_widget_ids=list(original.widgets),
+            input_mapping=[{"new_id": name, "old_id": name} for name in carried]
+            + [{"new_id": name, "set_value": value} for name, value in original.constants.items()],
+            output_mapping=[{"new_idx": i, "old_idx": i} for i in range(original.outputs)],
+        )
+    )
+    defaults = {name: ours[name].default if name in original.widgets else None for name in carried}
+    server.add_on_prompt_handler(lambda request: _complete(request, original, defaults))
+
+
+def _complete(request: dict[str, Any], original: Original, defaults: dict[str, Any]) -> dict[str, Any]:
+    """The host answers HTTP 500 if a node that it replaces lacks `_meta` or a mapped input, even an optional one."""
+    import nodes
+
+    if original.node_id not in nodes.NODE_CLASS_MAPPINGS:
+        for entry in request.get("prompt", {}).values():
+            if entry.get("class_type") == original.node_id:
+                entry.setdefault("_meta", {})
+                given = {original.spellings.get(name, name): value for name, value in entry.get("inputs", {}).items()}
+                entry["inputs"] = defaults | given
+    return request

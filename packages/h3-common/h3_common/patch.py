@@ -1,0 +1,99 @@
+"""Patch a clone, and give each of its sampling runs a scope of its own."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from . import host, loop
+from .detect import require_h3
+from .report import Reporter
+from .schedule import Schedule
+
+# `model_options[PACKS_KEY]` maps a pack's name to what it declares. This key and the field "protocol" never change,
+# so that packs of any age can name each other. PROTOCOL rises when what they exchange changes incompatibly.
+PACKS_KEY = "h3_packs"
+PROTOCOL = 1
+
+
+@dataclass
+class Run:
+    """One sampling run, from before the weights are loaded until it ends."""
+
+    model: Any  # the ModelPatcher
+    model_options: dict[str, Any]  # this run's own copy
+    schedule: Schedule
+    sampler: Any  # a pack may put another in its place
+
+    @property
+    def net(self) -> Any:
+        return self.model.model.diffusion_model
+
+    @property
+    def options(self) -> host.Options:
+        return self.model_options["transformer_options"]
+
+    def add_layer(self, rank: int, layer: loop.Layer) -> None:
+        loop.install(self.options, rank, layer)
+
+
+Scope = Callable[[Run], AbstractContextManager[Any]]  # makes a run's state, and drops it on any exit
+
+
+def declared(model_options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What each of our packs on this model declares, by pack name."""
+    return model_options.get(PACKS_KEY, {})
+
+
+def patch_model(model: Any, pack: str, reporter: Reporter, scope: Scope, **declares: Any) -> Any:
+    """A clone of `model` whose every run is inside `scope`. It takes the place of an earlier patch by `pack`."""
+    require_h3(model, reporter.title)
+    clone = model.clone()
+    clone.model_options = _attach(clone.model_options, pack, reporter, scope, declares)
+    return clone
+
+
+def patch_guider(guider: Any, pack: str, reporter: Reporter, scope: Scope, **declares: Any) -> Any:
+    """The same for a GUIDER: a new one, sharing the old one's model and conditions."""
+    require_h3(getattr(guider, "model_patcher", guider), reporter.title)
+    twin = copy.copy(guider)
+    twin.original_conds = dict(guider.original_conds)
+    twin.model_options = _attach(guider.model_options, pack, reporter, scope, declares)
+    return twin
+
+
+def _attach(
+    model_options: dict[str, Any], pack: str, reporter: Reporter, scope: Scope, declares: dict[str, Any]
+) -> dict[str, Any]:
+    from comfy.model_patcher import create_model_options_clone
+
+    for other, theirs in declared(model_options).items():
+        if theirs["protocol"] != PROTOCOL:
+            older = other if theirs["protocol"] < PROTOCOL else pack
+            raise RuntimeError(f"{pack} cannot work with the installed version of {other}. Update {older}.")
+    if pack in declared(model_options):
+        reporter.warn(f"This model already has a node of {pack}: only this later one applies.")
+    model_options = create_model_options_clone(model_options)
+    model_options.setdefault(PACKS_KEY, {})[pack] = {"protocol": PROTOCOL, **declares}
+    wrappers = model_options.setdefault("transformer_options", {}).setdefault("wrappers", {})
+    wrappers.setdefault("outer_sample", {})[f"{PACKS_KEY}.{pack}"] = [partial(_scoped, scope)]
+    return model_options
+
+
+def _scoped(
+    scope: Scope, executor: Any, noise: Any, latent_image: Any, sampler: Any, sigmas: Any, *args: Any, **kwargs: Any
+) -> Any:
+    from comfy.model_patcher import create_model_options_clone
+
+    guider = executor.class_obj
+    outer_options = guider.model_options
+    guider.model_options = own = create_model_options_clone(outer_options)
+    try:
+        shifts = host.sigma_shifts(guider.model_patcher.model.diffusion_model, own["transformer_options"])
+        run = Run(guider.model_patcher, own, Schedule(tuple(sigmas.tolist()), *shifts), sampler)
+        with scope(run):
+            return executor(noise, latent_image, run.sampler, sigmas, *args, **kwargs)
+    finally:
+        guider.model_options = outer_options

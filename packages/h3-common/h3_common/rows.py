@@ -1,0 +1,31 @@
+"""Where the two streams lie in the packed sequence."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+STREAMS = ("video", "audio")  # the order of the model's inputs and outputs
+
+
+class Rows(NamedTuple):
+    """Row counts of the streams being sampled. Text and references come first, then audio, then video."""
+
+    video: int
+    audio: int
+
+    @classmethod
+    def of(cls, latents: Sequence[Tensor], patch_size: Sequence[int]) -> "Rows":
+        """From video `[1, c, t, h, w]` and audio `[1, c, 2, ticks]`. Odd sizes are padded up to a patch."""
+        video, audio = latents
+        patches = (math.ceil(size / patch) for size, patch in zip(video.shape[2:], patch_size, strict=True))
+        return cls(math.prod(patches), math.prod(audio.shape[2:]))
+
+    def target(self, hidden: Tensor) -> Tensor:
+        """The view of `[rows, hidden]` that reaches the output: both streams, no text and no references."""
+        return hidden[-sum(self) :]
+
+    def split(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the video and the audio rows, of the whole sequence or of its target part."""
+        return hidden[-self.video :], hidden[-sum(self) : -self.video]
