@@ -1,0 +1,35 @@
+"""Measure tensor memory: the peak of a call, and what outlives it."""
+
+import gc
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
+    """The most that `action` had allocated at once, beyond what existed before it."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        action()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        action()
+    assert profile.kineto_results is not None
+    events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def survivors(action: Callable[[], object]) -> list[Tensor]:
+    """Tensors made during `action` that are still reachable after it."""
+    gc.collect()
+    gc.freeze()  # hides all that exists now from `get_objects`
+    try:
+        action()
+        gc.collect()
+        return [found for found in gc.get_objects() if type(found) is Tensor]
+    finally:
+        gc.unfreeze()

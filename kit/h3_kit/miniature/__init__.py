@@ -1,0 +1,12 @@
+"""The host's H3 class at a small size, trained on synthetic clips, so that a cache has a real trajectory to follow."""
+
+from pathlib import Path
+
+WEIGHTS = Path(__file__).parent / "weights"
+# Settings are tuned on the first and only checked on the second.
+MINIATURE = "miniature"
+HELD_OUT = "held-out"
+
+
+def checkpoint(name: str = MINIATURE) -> Path:
+    return WEIGHTS / f"h3-{name}.safetensors"
