@@ -83,3 +83,19 @@ def prompt_server() -> Any | None:
     # Importing `server` in a script would pull in the whole application.
     module = sys.modules.get("server")
     return getattr(getattr(module, "PromptServer", None), "instance", None)
+
+
+def comfyui_version() -> str:
+    """For reports only."""
+    import comfyui_version
+
+    return str(comfyui_version.__version__)
+
+
+def audio_velocity_gain(sigma: float, video_shift: float, audio_shift: float) -> float:
+    """What the model has multiplied audio's own velocity by: dσ_audio/dσ_video on 0.30, and nothing later."""
+    from comfy.ldm.minimax import model
+
+    if hasattr(model, "time_shift_slope"):
+        return float(model.time_shift_slope(sigma, video_shift, audio_shift))
+    return 1.0
