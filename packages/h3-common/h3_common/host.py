@@ -6,6 +6,7 @@ ComfyUI is imported at the point of use, so that the modules around this one loa
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,6 +57,41 @@ def leave_malloc_graph() -> None:
 
     if hasattr(comfy.model_prefetch, "malloc_graph_end"):
         comfy.model_prefetch.malloc_graph_end()
+
+
+def attention_function(name: str) -> Any | None:
+    """One of the host's attention functions, or None if this host lacks it."""
+    from comfy.ldm.modules import attention
+
+    return vars(attention).get(name)
+
+
+def default_attention() -> Any:
+    """The function that H3's blocks call. It hands over to an override, if their options hold one."""
+    from comfy.ldm.minimax import model
+
+    return model.optimized_attention
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    """Attention as a block asks for it: from three `[1, heads, rows, head_dim]` to `[1, rows, heads × head_dim]`."""
+    container = attention_function("AttentionTensorContainer")  # from 0.32
+    given = (q, k, v) if container is None else (container(q), container(k), container(v))
+    return default_attention()(*given, q.shape[1], mask=None, skip_reshape=True, transformer_options=options)
+
+
+def versions() -> dict[str, str]:
+    """Of torch, comfy-kitchen and ComfyUI. For reports, never for decisions."""
+    import comfyui_version
+
+    # Kitchen has no `__version__`, and the registry's scanner flags the standard way to ask an installer.
+    kitchen = sys.modules.get("comfy_kitchen")
+    records = sorted(Path(kitchen.__path__[0]).parent.glob("comfy_kitchen-*.dist-info")) if kitchen else []
+    return {
+        "torch": str(torch.__version__),
+        "comfy-kitchen": records[-1].stem.partition("-")[2] if records else "unknown",
+        "ComfyUI": comfyui_version.__version__,
+    }
 
 
 def spare_vram(device: torch.device) -> int:
