@@ -73,24 +73,15 @@ def default_attention() -> Any:
     return model.optimized_attention
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-    """Attention as a block asks for it: from three `[1, heads, rows, head_dim]` to `[1, rows, heads × head_dim]`."""
-    container = attention_function("AttentionTensorContainer")  # from 0.32
-    given = (q, k, v) if container is None else (container(q), container(k), container(v))
-    return default_attention()(*given, q.shape[1], mask=None, skip_reshape=True, transformer_options=options)
-
-
 def versions() -> dict[str, str]:
     """Of torch, comfy-kitchen and ComfyUI. For reports, never for decisions."""
-    import comfyui_version
-
     # Kitchen has no `__version__`, and the registry's scanner flags the standard way to ask an installer.
     kitchen = sys.modules.get("comfy_kitchen")
     records = sorted(Path(kitchen.__path__[0]).parent.glob("comfy_kitchen-*.dist-info")) if kitchen else []
     return {
         "torch": str(torch.__version__),
         "comfy-kitchen": records[-1].stem.partition("-")[2] if records else "unknown",
-        "ComfyUI": comfyui_version.__version__,
+        "ComfyUI": comfyui_version(),
     }
 
 
@@ -135,3 +126,30 @@ def audio_velocity_gain(sigma: float, video_shift: float, audio_shift: float) ->
     if hasattr(model, "time_shift_slope"):
         return float(model.time_shift_slope(sigma, video_shift, audio_shift))
     return 1.0
+
+
+def attention_builds_scores(device: torch.device) -> bool:
+    """Whether the host's chosen attention holds a `[queries, keys]` matrix for each head, as no fused kernel does."""
+    from comfy.ldm.modules import attention
+
+    unfused = (attention.attention_basic, attention.attention_split, attention.attention_sub_quad)
+    return attention.optimized_attention in unfused or device.type == "mps"
+
+
+def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    """Call the host's attention on `[1, heads, rows, head_dim]` as the module `attn` does, for any number of heads."""
+    from comfy.ldm.minimax import model
+
+    inputs = [q, k, v]
+    if hasattr(model, "AttentionTensorContainer"):
+        inputs = [model.AttentionTensorContainer(tensor) for tensor in inputs]
+    preferred = {"preferred_attention": attn.comfy_attention} if hasattr(attn, "comfy_attention") else {}
+    return model.optimized_attention(
+        *inputs, q.shape[1], mask=None, skip_reshape=True, transformer_options=options, **preferred
+    )
+
+
+def prefers_attention(net: Any) -> bool:
+    """Whether the checkpoint names an attention kernel for a block. Any override turns that kernel off."""
+    hints = (module.comfy_attention for module in net.blocks.modules() if hasattr(module, "comfy_attention"))
+    return any(hint.function is not None for hint in hints)
