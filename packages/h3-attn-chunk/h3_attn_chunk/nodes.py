@@ -1,0 +1,134 @@
+"""The nodes: schema and wiring."""
+
+from typing import Any
+
+from comfy_api.latest import io, ui
+
+from ._common.extension import CATEGORY, Pack
+from ._common.footprint import MODES
+from ._common.legacy import Original
+from ._common.report import Reporter
+from .patch import apply_to_guider, apply_to_model
+from .settings import AUTO, DEFAULT_TOKENS, LEAST_TOKENS, MOST_TOKENS, NORMAL, Settings, one_of
+from .state import describe
+
+ChunkState = io.Custom("H3_ATTENTION_CHUNK_STATE")
+REQUESTS = (AUTO, *MODES)
+
+
+def _mode(name: str) -> Any:
+    return io.Combo.Input(
+        name,
+        options=list(REQUESTS),
+        default=AUTO,
+        tooltip="All give the same clip. auto: the fastest that fits. normal: splits attention only, which saves "
+        "little on a GPU. low_vram: about a quarter of the activation memory. ultra_low_vram: less again, by "
+        "using system RAM; slower.",
+    )
+
+
+def _chunk_tokens() -> Any:
+    return io.Int.Input(
+        "chunk_tokens",
+        default=DEFAULT_TOKENS,
+        min=LEAST_TOKENS,
+        max=MOST_TOKENS,
+        step=256,
+        tooltip="The most rows worked on at once. Lower needs a little less memory, and is slower.",
+    )
+
+
+def _state() -> Any:
+    return ChunkState.Output(display_name="attention_chunk_state", tooltip="What the run did, for H3 Chunk Report.")
+
+
+class H3PacksAttentionChunking(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PacksAttentionChunking",
+            display_name="H3 Attention Chunking",
+            category=CATEGORY,
+            description="A guider that samples the same MiniMax H3 clip in less memory.",
+            inputs=[
+                io.Guider.Input("guider"),
+                io.Combo.Input(
+                    "memory_mode",
+                    options=list(MODES),
+                    default=NORMAL,
+                    tooltip="Counts only when requested_memory_mode is auto, which then never picks a mode that "
+                    "needs more memory than this one.",
+                ),
+                _mode("requested_memory_mode"),
+                _chunk_tokens(),
+            ],
+            outputs=[io.Guider.Output(display_name="guider"), _state()],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        guider: Any,
+        memory_mode: str = NORMAL,
+        requested_memory_mode: str = AUTO,
+        chunk_tokens: int = DEFAULT_TOKENS,
+    ) -> io.NodeOutput:
+        mode = one_of("requested_memory_mode", requested_memory_mode, REQUESTS)
+        settings = Settings(mode, chunk_tokens, ceiling=one_of("memory_mode", memory_mode, MODES))
+        return io.NodeOutput(*apply_to_guider(guider, settings, Reporter.for_node(cls)))
+
+
+class H3PacksLowVRAM(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PacksLowVRAM",
+            display_name="H3 Low VRAM",
+            category=CATEGORY,
+            description="Samples the same MiniMax H3 clip in less memory, with any sampler node.",
+            inputs=[io.Model.Input("model"), _mode("memory_mode"), _chunk_tokens()],
+            outputs=[io.Model.Output(), _state()],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, memory_mode: str = AUTO, chunk_tokens: int = DEFAULT_TOKENS) -> io.NodeOutput:
+        settings = Settings(one_of("memory_mode", memory_mode, REQUESTS), chunk_tokens)
+        return io.NodeOutput(*apply_to_model(model, settings, Reporter.for_node(cls)))
+
+
+class H3PacksChunkReport(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PacksChunkReport",
+            display_name="H3 Chunk Report",
+            category=CATEGORY,
+            description="Shows which memory mode ran, its peak, and what could not be split.",
+            inputs=[
+                ChunkState.Input("state", tooltip="From H3 Attention Chunking or H3 Low VRAM."),
+                io.Latent.Input("latent", tooltip="The sampler's output, so that the report comes after sampling."),
+            ],
+            outputs=[io.Latent.Output(), io.String.Output(display_name="text")],
+            hidden=[io.Hidden.unique_id],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(cls, state: Any, latent: Any) -> io.NodeOutput:
+        text = describe(state)
+        Reporter.for_node(cls).show(text)
+        return io.NodeOutput(latent, text, ui=ui.PreviewText(text))
+
+
+ORIGINAL = Original(
+    "MiniMaxH3LatentLabAttentionChunking",
+    sockets=["guider"],
+    widgets=["memory_mode", "requested_memory_mode", "chunk_tokens"],
+    outputs=2,
+)
+
+
+def pack() -> Pack:
+    return Pack([H3PacksAttentionChunking, H3PacksLowVRAM, H3PacksChunkReport], {H3PacksAttentionChunking: ORIGINAL})

@@ -1,0 +1,45 @@
+"""Attention in query chunks, as an `optimized_attention_override`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ._common import pieces
+from .state import State, count_call
+
+
+class QueryChunks:
+    """Every chunk sees all keys and values, so this is full attention. It bounds a kernel's score matrix."""
+
+    def __init__(self, chunk_tokens: int, state: State) -> None:
+        self._chunk_tokens, self._state = chunk_tokens, state
+
+    def __call__(
+        self, func: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        shaped = kwargs.get("skip_reshape", False)
+        rows = q.shape[-2]
+        # H3 makes only one form of call: `[1, heads, rows, head_dim]`, unmasked. Any other passes through.
+        known = shaped and not args and kwargs.get("mask") is None and q.shape[1] == k.shape[1]
+        if not known or rows <= self._chunk_tokens:
+            count_call(self._state, rows, 1)
+            return func(q, k, v, heads, *args, **kwargs)
+
+        batch, _, keys, head_dim = v.shape
+        queries = pieces.spans(rows, self._chunk_tokens)
+        groups = pieces.even_spans(heads, pieces.most_heads(self._chunk_tokens, keys, head_dim))
+        count_call(self._state, rows, len(queries) * len(groups))
+        unmerged = kwargs.get("skip_output_reshape", False)
+        out = q.new_empty(batch, rows, heads, head_dim)
+        for first, last in groups:
+            group_k, group_v = _addressable(k[:, first:last]), _addressable(v[:, first:last])
+            for start, stop in queries:
+                part = func(q[:, first:last, start:stop], group_k, group_v, last - first, **kwargs)
+                out[:, start:stop, first:last] = part.transpose(1, 2) if unmerged else part.unflatten(2, (-1, head_dim))
+        return out.transpose(1, 2) if unmerged else out.flatten(2)
+
+
+def _addressable(heads: Tensor) -> Tensor:
+    """As a view of the fused qkv, a few heads still have the stride of all three."""
+    return heads if pieces.addressable(heads.shape[2], heads.stride(2)) else heads.contiguous()

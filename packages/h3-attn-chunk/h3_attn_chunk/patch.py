@@ -1,0 +1,50 @@
+"""Put low-memory execution on a MODEL or a GUIDER."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from . import choice
+from ._common.attention import OVERRIDE_SLOT
+from ._common.patch import patch_guider, patch_model
+from ._common.report import Reporter
+from .override import QueryChunks
+from .run import initial_state, low_memory, slot_is_free
+from .settings import Settings
+from .state import State
+
+PACK = "h3-attn-chunk"
+
+
+def apply_to_model(model: Any, settings: Settings, reporter: Reporter) -> tuple[Any, State]:
+    """The override slot stays empty until a run, so that an attention node wired later finds it free."""
+    clone, state = _apply(patch_model, model, settings, reporter)
+    slot_is_free(clone.model.diffusion_model, clone.model_options["transformer_options"], state, reporter)
+    return clone, state
+
+
+def apply_to_guider(guider: Any, settings: Settings, reporter: Reporter) -> tuple[Any, State]:
+    if not hasattr(guider, "original_conds"):
+        raise TypeError(
+            f"{reporter.title} needs the GUIDER of a MiniMax H3 model, but got {type(guider).__name__}. "
+            "Connect a guider node, or use H3 Low VRAM on a MODEL."
+        )
+    new, state = _apply(patch_guider, guider, settings, reporter)
+    options = new.model_options["transformer_options"]
+    if slot_is_free(new.model_patcher.model.diffusion_model, options, state, reporter):
+        options[OVERRIDE_SLOT] = QueryChunks(settings.chunk_tokens, state)
+    return new, state
+
+
+def _apply(patch: Callable[..., Any], target: Any, settings: Settings, reporter: Reporter) -> tuple[Any, State]:
+    state = initial_state(settings)
+    patched = patch(
+        target,
+        PACK,
+        reporter,
+        partial(low_memory, settings, state, reporter),  # in a closure, because the host's clone copies dicts
+        memory_mode=settings.mode,
+        chunk_tokens=settings.chunk_tokens,
+        activation_bytes=partial(choice.declared_bytes, settings),
+    )
+    return patched, state
