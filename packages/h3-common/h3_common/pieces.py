@@ -65,7 +65,7 @@ def cut(
 
     largest = max(1, (OFFSET_LIMIT - 1) // (padded(rows) * head_dim))
     # Each group computes the norm again, so fewer groups are faster. A small chunk_tokens asks for more of them.
-    room = heads + max(2, min(2 * heads * chunk_tokens // rows, heads * 2 // 7))
+    room = heads + max(2, min(3 * heads * chunk_tokens // (2 * rows), heads * 2 // 7))
     groups: list[int] = []
     while (done := sum(groups)) < heads:
         # A group needs three times its output. Outputs that stay pile up, so later groups are smaller.
@@ -73,7 +73,7 @@ def cut(
         groups.append(min(size, largest, heads - done))
 
     if scores:
-        return Pieces(chunk, tuple(groups), 1, min(chunk_tokens, max(LEAST_CHUNK, hidden // 5 // TILE * TILE)))
+        return Pieces(chunk, tuple(groups), 1, min(chunk_tokens, max(TILE, hidden // 10 // TILE * TILE)))
     # A fused kernel gains nothing from fewer queries, and an int8 one would quantise K and V again for each chunk.
     queries = min(rows, max(LEAST_CHUNK, SAGE3_SCORES // padded(rows) // TILE * TILE))
     per_call = min(max(1, (room - heads) // 2), most_heads(queries, rows, head_dim))

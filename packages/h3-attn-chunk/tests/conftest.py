@@ -1,0 +1,44 @@
+import sys
+from dataclasses import replace
+
+import pytest
+
+from h3_kit import ROOT, host, weights
+from h3_kit.sampling import Job, Shape, references
+
+
+@pytest.fixture(scope="session")
+def nodes():
+    return host.load_nodes(ROOT / "packages" / "h3-attn-chunk")
+
+
+@pytest.fixture(scope="session")
+def low_vram(nodes):
+    """`low_vram(model)` gives the patched model and its state."""
+    return lambda model, mode="low_vram", tokens=256: nodes["H3PacksLowVRAM"].execute(model, mode, tokens).result
+
+
+@pytest.fixture(scope="session")
+def state_dict():
+    """Random weights whose 7 heads divide into nothing."""
+    return weights.build(weights.Widths(128, 7, 64, 192), 2).state_dict()
+
+
+@pytest.fixture
+def small(state_dict):
+    """A model of this test's own."""
+    return weights.from_state(state_dict)
+
+
+@pytest.fixture(scope="session")
+def job():
+    """Odd sizes and references, in two chunks of 256 rows."""
+    return Job(steps=2, shape=Shape(3, 15, 21, 9), conditions=references())
+
+
+@pytest.fixture
+def as_on_a_gpu(nodes, monkeypatch):
+    """The pack takes the CPU for a device that has host memory to spill to."""
+    sizes = sys.modules[nodes["H3PacksLowVRAM"].__module__.replace(".nodes", "._common.footprint")].Sizes
+    measure = sizes.of
+    monkeypatch.setattr(sizes, "of", lambda *args: replace(measure(*args), on_cpu=0))

@@ -1,0 +1,216 @@
+"""The three nodes, the override slot and the state."""
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import comfy.model_management
+import pytest
+import torch
+from comfy.ldm.modules import attention
+
+from h3_attn_chunk.override import QueryChunks
+from h3_attn_chunk.run import free_bytes
+from h3_attn_chunk.state import fresh
+from h3_common.attention import OVERRIDE_SLOT
+from h3_common.patch import declared
+from h3_kit import host, prefetch
+from h3_kit.sampling import Shape, guider, sample, sample_guider
+
+TAKEN = "another optimized_attention_override is already present"
+
+
+@pytest.fixture
+def chunking(nodes):
+    return lambda *args, **kwargs: nodes["H3PacksAttentionChunking"].execute(*args, **kwargs).result
+
+
+def with_override(model, calls):
+    def override(func, q, k, v, heads, **kwargs):
+        calls.append((heads, q.shape[2], k.shape[2]))
+        return func(q * 0.5, k, v, heads, **kwargs)
+
+    clone = model.clone()
+    clone.model_options["transformer_options"][OVERRIDE_SLOT] = override
+    return clone
+
+
+def test_the_old_guider_stays_as_it_was(small, chunking, job):
+    old = guider(small, job)
+    before = repr(old.model_options)
+    new, state = chunking(old, "normal", "low_vram", 256)
+    stock = sample_guider(old, job)
+    assert state["calls"] == 0
+    assert min(sample_guider(new, job).decibels_from(stock)) >= 100
+    assert state["streamed_blocks"] == 4
+    assert repr(old.model_options) == before
+
+
+def test_the_state_counts_a_run_and_the_next_resets_it(small, chunking, job):
+    new, state = chunking(guider(small, job), chunk_tokens=256)
+    during = []
+    sample_guider(new, job, lambda _: during.append(state["calls"]))
+    assert during == [2, 4]
+    assert 256 < state["max_sequence_tokens"] < 512
+    expected = {"enabled": True, "mode": "normal", "chunk_tokens": 256, "chunked_calls": 4, "max_chunks_per_call": 2}
+    assert expected.items() <= json.loads(json.dumps(state)).items()
+    long_peak = state["peak_bytes"]
+
+    sample_guider(new, replace(job, steps=1, shape=Shape(1, 8, 8, 4)))
+    assert (state["calls"], state["chunked_calls"], state["max_chunks_per_call"]) == (2, 0, 1)
+    assert 0 < state["peak_bytes"] < long_peak
+
+
+@pytest.mark.parametrize(
+    ("ceiling", "requested", "free", "expected"),
+    [
+        ("normal", "auto", 2**40, "normal"),
+        ("normal", "auto", 0, "low_vram"),
+        ("low_vram", "auto", 2**40, "low_vram"),
+        ("ultra_low_vram", "normal", 0, "normal"),
+        ("normal", "ultra_low_vram", 2**40, "low_vram"),
+    ],
+)
+def test_the_mode_in_force(small, chunking, job, monkeypatch, shown, ceiling, requested, free, expected):
+    new, state = chunking(guider(small, job), ceiling, requested)
+    monkeypatch.setattr(
+        comfy.model_management, "get_free_memory", lambda _=None, both=False: (free, 0) if both else free
+    )
+    sample_guider(new, replace(job, steps=1))
+    assert state["mode"] == expected
+    assert bool(state["streamed_blocks"]) == (expected != "normal")
+    assert ("nothing to move" in state["mode_reason"]) == (requested == "ultra_low_vram")
+    assert any(state["mode_reason"] in text for text in shown)
+
+
+def test_dynamic_vram_keeps_room_for_two_blocks(small, monkeypatch):
+    monkeypatch.setattr(small, "get_free_memory", lambda _: 2**33)
+    monkeypatch.setattr(small, "loaded_size", small.model_size)
+    resident = free_bytes(small, torch.device("cpu"))
+    assert resident == 2**33 - comfy.model_management.minimum_inference_memory()
+    monkeypatch.setattr(small, "is_dynamic", lambda: True)
+    assert resident - free_bytes(small, torch.device("cpu")) == pytest.approx(small.model_size())
+
+
+def test_dynamic_vram_fetches_each_block_once(small, low_vram, job):
+    with prefetch.dynamic_vram(small) as (model, events):
+        sample(low_vram(model)[0], replace(job, steps=1))
+    assert events == [(event, block) for block in (0, 1) for event in ("fetch", "run", "release")]
+
+
+@pytest.mark.parametrize("mode", ["normal", "low_vram"])
+@pytest.mark.parametrize("wiring", ["before", "after", "guider"])
+def test_another_override_keeps_the_slot(small, low_vram, chunking, job, shown, mode, wiring):
+    calls = []
+    expected = sample(with_override(small, []), job)
+    if wiring == "guider":
+        chosen, state = chunking(guider(with_override(small, calls), job), "normal", mode, 256)
+        assert (state["enabled"], state["reason"]) == (False, TAKEN)
+    elif wiring == "before":
+        patched, state = low_vram(with_override(small, calls), mode)
+        chosen = guider(patched, job)
+    else:
+        patched, state = low_vram(small, mode)
+        sample(patched, job)
+        assert OVERRIDE_SLOT not in patched.model_options["transformer_options"]
+        chosen = guider(with_override(patched, calls), job)
+    assert min(sample_guider(chosen, job).decibels_from(expected)) >= 100
+    assert (state["enabled"], state["reason"]) == (False, TAKEN)
+    assert any(TAKEN in text and "with_override" in text for text in shown)
+    assert all(queries == keys for _, queries, keys in calls)
+    assert sum(heads for heads, _, _ in calls) == 7 * 2 * job.steps
+    assert all((heads < 7) == (mode == "low_vram") for heads, _, _ in calls)
+
+
+def test_a_checkpoint_s_own_kernel_is_not_turned_off(small, low_vram, job):
+    small.model.diffusion_model.blocks[0].attn.comfy_attention = SimpleNamespace(function=print)
+    patched, state = low_vram(small, "normal")
+    sample(patched, job)
+    assert (state["enabled"], state["calls"]) == (False, 0)
+
+
+def test_the_later_of_two_nodes_applies(small, low_vram, chunking, job):
+    patched, first = low_vram(small)
+    once, second = chunking(guider(patched, job), "normal", "normal", 512)
+    twice, third = chunking(once, "normal", "normal", 256)
+    sample_guider(twice, job)
+    assert (first["calls"], second["calls"], third["chunked_calls"], third["enabled"]) == (0, 0, 4, True)
+
+
+@pytest.mark.parametrize("rows", [256, 257, 700])
+@pytest.mark.parametrize("unmerged", [False, True])
+def test_query_chunks_equal_whole_attention(rows, unmerged):
+    q, k, v = torch.randn(3, 2, 3, rows, 16, generator=torch.Generator().manual_seed(0))
+    lengths, how = [], {"skip_reshape": True, "skip_output_reshape": unmerged}
+
+    def kernel(q, *args, **kwargs):
+        lengths.append(q.shape[2])
+        return attention.attention_pytorch(q, *args, **kwargs)
+
+    found = QueryChunks(256, fresh("normal", 256))(kernel, q, k, v, 3, **how)
+    torch.testing.assert_close(found, attention.attention_pytorch(q, k, v, 3, **how))
+    assert (len(lengths), sum(lengths)) == (-(-rows // 256), rows)
+    assert max(lengths) <= 256
+
+
+def test_a_masked_call_is_not_split():
+    q, state = torch.ones(1, 1, 300, 8), fresh("normal", 256)
+    assert QueryChunks(256, state)(lambda q, *_, **__: q, q, q, q, 1, mask=torch.ones(300, 300), skip_reshape=True) is q
+    assert (state["calls"], state["chunked_calls"]) == (1, 0)
+
+
+def test_running_out_of_memory_names_what_fits(small, low_vram, job):
+    def exhausted(args, extra):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    small.set_model_patch_replace(exhausted, "dit", "double_block", 1)
+    with pytest.raises(torch.OutOfMemoryError, match=r"in normal .* low_vram with chunk_tokens 256 would fit"):
+        sample(low_vram(small, "normal")[0], job)
+
+
+def test_the_report(small, nodes, low_vram, job):
+    patched, state = low_vram(small, "ultra_low_vram")
+    report, latent = nodes["H3PacksChunkReport"], {"samples": None}
+    assert "not run yet" in report.execute(state, latent).result[1]
+    sample(patched, job)
+    passed, text = report.execute(state, latent).result
+    assert passed is latent
+    for words in ("Mode: low_vram", "nothing to move", "MiB (computed)", "4 of 4 calls", "chunk_tokens 256"):
+        assert words in text
+    assert (
+        "is off: theirs" in report.execute({"chunk_tokens": 1, "enabled": False, "reason": "theirs"}, latent).result[1]
+    )
+    with pytest.raises(TypeError, match="state output"):
+        report.execute(latent, state)
+
+
+def test_what_the_model_declares(small, low_vram):
+    sizes = {"rows": 37_710, "hidden": 5376, "heads": 56, "head_dim": 128, "ffn": 14336, "itemsize": 2, "novelty": 1}
+    auto, low = (
+        declared(low_vram(small, mode, 8192)[0].model_options)["h3-attn-chunk"] for mode in ("auto", "low_vram")
+    )
+    assert (low["memory_mode"], low["chunk_tokens"]) == ("low_vram", 8192)
+    assert auto["activation_bytes"](**sizes) > 3.5 * low["activation_bytes"](**sizes)
+    assert auto["activation_bytes"](**sizes, free_bytes=2 * 2**30) == low["activation_bytes"](**sizes)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{"memory_mode": "auto"}, {"requested_memory_mode": "low"}, {"requested_memory_mode": None}]
+    + [{"chunk_tokens": tokens} for tokens in (255, 65537, "512", 512.5, True)],
+)
+def test_bad_settings_are_named(small, chunking, job, bad):
+    with pytest.raises(ValueError, match=f"^{next(iter(bad))} must be"):
+        chunking(guider(small, job), **bad)
+
+
+def test_a_model_is_not_a_guider(small, chunking):
+    with pytest.raises(TypeError, match=r"GUIDER of a MiniMax H3.*ModelPatcher"):
+        chunking(small)
+
+
+def test_the_original_node_is_replaced(nodes):
+    inputs = {"guider": ["0", 0], "memory_mode": "low_vram", "requested_memory_mode": "normal", "chunk_tokens": 512}
+    prompt = {"1": {"class_type": "MiniMaxH3LatentLabAttentionChunking", "inputs": dict(inputs), "_meta": {}}}
+    host.prompt_server().node_replace_manager.apply_replacements(prompt)
+    assert (prompt["1"]["class_type"], prompt["1"]["inputs"]) == ("H3PacksAttentionChunking", inputs)
