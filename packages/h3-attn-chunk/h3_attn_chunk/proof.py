@@ -23,7 +23,9 @@ def disagreement(real: Pass, route: Route, t_emb: Tensor) -> str | None:
     picked, segments = _few_rows(real)
     theirs, ours = _PlainAttention(), _PlainAttention()
     # A half that runs stock is left out of both: whatever is patched into it must not see these rows.
-    absent = {name: _nothing for name, stock in (("attn", route.attention), ("mlp", route.mlp)) if stock}
+    absent: dict[str, Any] = {
+        name: _nothing for name, stock in (("attn", route.attention), ("mlp", route.mlp)) if stock
+    }
     absent |= {name: torch.clone for name, stock in (("norm1", route.attention), ("norm2", route.mlp)) if stock}
     block = twin(real.block, adaln_proj=answering(real.block.adaln_proj, t_emb, real.vectors), **absent)
     heads = sum(real.cut.groups)

@@ -55,6 +55,7 @@ def low_memory(settings: Settings, state: State, reporter: Reporter, run: Run) -
     streamer = Streamer(state, reporter)
     runner = Runner(settings, state, reporter, run.model, streamer)
     run.options["wrappers"].setdefault("diffusion_model", {})[WRAPPER_KEY] = [runner.model_call]
+    run.add_layer(loop.FOREIGN - 1, runner.watch_replacements)
     run.add_layer(loop.LOW_MEMORY, runner.layer)
     try:
         yield
@@ -90,6 +91,10 @@ class Runner:
                 raise
             # Of the same type, so that the host still unloads its models.
             raise torch.OutOfMemoryError(self._advice(choice.advice(mode, chunk_tokens, sizes, free))) from error
+
+    def watch_replacements(self, call: loop.Call, proceed: loop.Proceed) -> list[Tensor]:
+        watched = call["foreign"] and self._plan.mode != NORMAL
+        return proceed(partial(self._streamer.outside_replacement, call["foreign"]) if watched else None)
 
     def layer(self, call: loop.Call, proceed: loop.Proceed) -> list[Tensor]:
         # Only now has every other pack had its turn at the slot.

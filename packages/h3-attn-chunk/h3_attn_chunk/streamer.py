@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import ends, kernels, proof, survey
 from ._common import loop
-from ._common.attention import OVERRIDE_SLOT
+from ._common.attention import OVERRIDE_SLOT, owner
 from ._common.footprint import Sizes
 from ._common.report import Reporter
 from .block import Pass
@@ -27,6 +27,7 @@ class Streamer:
         self._proven: set[tuple[object, ...]] = set()
         self._noted: dict[tuple[str, str], set[int]] = {}
         self._shelves: dict[torch.device, HostShelf] = {}
+        self._offered = 0  # blocks that reached us
         self.stood_down = False
         self.partial = False  # whether a part of some block ran stock
 
@@ -54,6 +55,7 @@ class Streamer:
     def around(
         self, net: Any, sizes: Sizes, spill: bool, index: int, args: loop.BlockArgs, inner: loop.Block
     ) -> loop.BlockArgs:
+        self._offered += 1
         block = net.blocks[index]
         route = self._route(block, index, args)
         if route is None:
@@ -75,6 +77,16 @@ class Streamer:
             return {"img": streamed.run(route, Shelf())}
         count_call(self._state, len(x), kernels.kernel_calls(len(x), cut))
         return {"img": streamed.run(route, self._host_shelf(x, sizes.inner) if spill else Shelf())}
+
+    def outside_replacement(
+        self, foreign: dict[int, Any], index: int, args: loop.BlockArgs, inner: loop.Block
+    ) -> loop.BlockArgs:
+        """Streaming lies inside a foreign replacement, so one that does the block's work itself goes round it."""
+        offered = self._offered
+        result = inner(args)
+        if self._offered == offered:
+            self._note("whole block", f"its replacement, {owner(foreign[index])}, did not call it", index)
+        return result
 
     def _route(self, block: Any, index: int, args: loop.BlockArgs) -> survey.Route | None:
         """None if nothing of the block streams."""
@@ -112,7 +124,7 @@ class Streamer:
 
     def _note(self, part: str, why: str, index: int | None = None) -> None:
         if (part, why) not in self._noted:
-            self._reporter.warn(f"Running stock, with more memory: {part}: {why}.")
+            self._reporter.warn(f"Running stock, which may need more memory: {part}: {why}.")
         blocks = self._noted.setdefault((part, why), set())
         if index is not None:
             self.partial = True

@@ -106,10 +106,10 @@ class Projection:
 @contextmanager
 def projection(linear: Any, like: Tensor) -> Iterator[Projection]:
     """`linear`, for inputs of the type and device of `like`."""
-    taken, dtype = path(linear), like.dtype
+    taken, dtype, to_device = path(linear), like.dtype, comfy.model_management.cast_to_device
     steps: list[RowWise] = []
     if hasattr(linear, "pre_quant_scale"):
-        steps.append(comfy.model_management.cast_to_device(linear.pre_quant_scale, like.device, dtype).mul)
+        steps.append(to_device(linear.pre_quant_scale, like.device, dtype).mul)
     if taken is Path.FAST_FP8:
         lora_dtype = comfy.model_management.lora_compute_dtype(like.device)
         with _cast(linear, like, linear.weight.dtype, compute_dtype=lora_dtype, want_requant=True) as (weight, bias):
@@ -118,7 +118,7 @@ def projection(linear: Any, like: Tensor) -> Iterator[Projection]:
         with _cast(linear, like, linear.weight.dtype, compute_dtype=dtype, want_requant=True) as (weight, bias):
             yield Projection(weight.to(dtype=dtype), bias, tuple(steps))
     elif taken is Path.QUANTISED_INPUT:
-        scale = linear.input_scale.to(like.device) if hasattr(linear, "input_scale") else None
+        scale = to_device(linear.input_scale, like.device, None) if hasattr(linear, "input_scale") else None
         steps.append(partial(QuantizedTensor.from_float, layout_cls=linear.layout_type, scale=scale))
         with _cast(linear, like, dtype, compute_dtype=dtype, want_requant=True) as (weight, bias):
             yield Projection(weight, bias, tuple(steps))

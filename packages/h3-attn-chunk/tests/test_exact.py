@@ -134,6 +134,13 @@ def test_a_weight_outlives_the_buffer_that_it_was_streamed_into(small, check, mo
     check(small)
 
 
+@pytest.mark.parametrize("name", ["int8 convrot", "fp8"])
+def test_quantised_weights_from_an_offload_stream(state_dict, check, monkeypatch, name):
+    real = comfy.ops.cast_bias_weight
+    monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda *a, **k: (*real(*a, **k)[:2], (object(), None, None)))
+    check(quantised.model(state_dict, name, native=True))
+
+
 def test_each_block_is_evaluated_once(small, low_vram, job):
     with blocks_run(small) as ran:
         sample(low_vram(small)[0], job)

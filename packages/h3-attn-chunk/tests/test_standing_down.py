@@ -92,6 +92,17 @@ def test_blocks_of_another_kind(small, stock_parts):
     assert "Wrapped" in part
 
 
+def test_a_replacement_that_does_the_block_s_work_itself(small, stock_parts):
+    def own_way(args, extra):
+        block = small.model.diffusion_model.blocks[1]
+        return {"img": block(args["img"], args["t_emb"], args["mod_segments"], args["rope_freqs"])}
+
+    small.set_model_patch_replace(own_way, "dit", "double_block", 1)
+    (part,), _ = stock_parts(small)
+    assert "block 1" in part
+    assert "own_way" in part
+
+
 def test_nvfp4_splits_only_with_an_input_scale(state_dict):
     def route(**how):
         return survey.route(quantised.model(state_dict, "nvfp4", native=True, **how).model.diffusion_model.blocks[0])
