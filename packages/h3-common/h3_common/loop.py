@@ -43,8 +43,9 @@ def install(options: host.Options, rank: int, layer: Layer) -> None:
     wrappers = options.setdefault("wrappers", {})
     first, last = f"{LAYERS_KEY}.first", f"{LAYERS_KEY}.last"
     others = {key: found for key, found in wrappers.get("diffusion_model", {}).items() if key not in (first, last)}
+    allocates = any(rank != COUNT for rank, _ in options[LAYERS_KEY])
     # Ours is innermost, to see the slots as foreign wrappers leave them.
-    wrappers["diffusion_model"] = {first: [_unrecorded], **others, last: [_model_call]}
+    wrappers["diffusion_model"] = {first: [_unrecorded] if allocates else [], **others, last: [_model_call]}
 
 
 def _unrecorded(executor: Any, *args: Any, **kwargs: Any) -> Any:

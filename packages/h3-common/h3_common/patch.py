@@ -1,6 +1,7 @@
 """Patch a clone, and give each of its sampling runs a scope of its own."""
 
 import copy
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Run:
     model_options: dict[str, Any]  # this run's own copy
     schedule: Schedule
     sampler: Any  # a pack may put another in its place
+    video_values: int  # in the sampler's packed latent, where audio's follow them
 
     @property
     def net(self) -> Any:
@@ -92,7 +94,8 @@ def _scoped(
     guider.model_options = own = create_model_options_clone(outer_options)
     try:
         shifts = host.sigma_shifts(guider.model_patcher.model.diffusion_model, own["transformer_options"])
-        run = Run(guider.model_patcher, own, Schedule(tuple(sigmas.tolist()), *shifts), sampler)
+        video_values = math.prod((kwargs.get("latent_shapes") or [noise.shape])[0])
+        run = Run(guider.model_patcher, own, Schedule(tuple(sigmas.tolist()), *shifts), sampler, video_values)
         with scope(run):
             return executor(noise, latent_image, run.sampler, sigmas, *args, **kwargs)
     finally:

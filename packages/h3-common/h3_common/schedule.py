@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -32,7 +33,14 @@ class Schedule:
         """The step that a model call at `sigma` falls in. For messages: samplers may call between sigmas."""
         return min(range(max(self.steps, 1)), key=lambda step: abs(self.sigmas[step] - sigma))
 
+    def time(self, step: int) -> float:
+        """The sigma before either shift. Both streams are smoothest on this clock."""
+        return self.sigmas[step] / (self.video_shift + self.sigmas[step] * (1 - self.video_shift))
+
     def audio_sigma(self, step: int) -> float:
-        sigma = self.sigmas[step]
-        base = sigma / (self.video_shift + sigma * (1 - self.video_shift))
-        return self.audio_shift * base / (1 + (self.audio_shift - 1) * base)
+        return self.audio_shift * self.time(step) / (1 + (self.audio_shift - 1) * self.time(step))
+
+    def weights(self, known: Sequence[int], step: int) -> list[float]:
+        """The polynomial in time through values at the steps `known` is their sum with these weights at `step`."""
+        times, at = [self.time(other) for other in known], self.time(step)
+        return [math.prod((at - other) / (time - other) for other in times if other != time) for time in times]

@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from . import host
+from .report import size
 
 Place = Literal["auto", "model", "cpu"]
 
@@ -18,6 +19,17 @@ class _Kept:
     home: torch.device
     pinned: bool = False
     written: torch.cuda.Event | None = None  # set while a copy to host memory may be under way
+
+
+def require_gpu(model: Any, setting: str) -> None:
+    """Refuse a setting that keeps the cache in VRAM, for a model that does not run on CUDA."""
+    if model.load_device.type != "cuda":
+        raise ValueError(f"{setting} needs a cuda GPU, but the model runs on {model.load_device}. Choose auto or cpu.")
+
+
+def for_blocks(hidden: Tensor) -> int:
+    """The VRAM to leave for the blocks that work on a hidden state of this size: users measure 14 times it."""
+    return 14 * hidden.nbytes
 
 
 class Store:
@@ -55,6 +67,9 @@ class Store:
     def close(self) -> None:
         for name in list(self._kept):
             self.drop(name)
+
+    def describe(self) -> str:
+        return f"{size(self.peak_bytes)} kept" + (", in host memory" if self.spilled else "")
 
     def _stays(self, tensor: Tensor, headroom: int) -> bool:
         if tensor.device.type == "cpu" or self._place == "model":

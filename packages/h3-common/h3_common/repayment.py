@@ -1,0 +1,74 @@
+"""Error repayment: a skipped step is extrapolated, but once the next computed step is known it can be interpolated.
+
+The sampler has moved on by then, so the difference goes into an offset: the run's true position is the sampler's
+latent plus the offset. It costs no evaluation. It is sound only while the sampler's moves are sums of velocities.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .forecast import combine
+from .schedule import Schedule
+from .storage import Store
+
+POINTS = 4  # computed steps that a skipped one is interpolated from
+
+
+class Repayment:
+    """Works on the sampler's packed latent, `[1, 1, video values + audio values]`, after CFG and masks."""
+
+    def __init__(self, schedule: Schedule, store: Store, video_values: int, audio_gain: Callable[[int], float]) -> None:
+        self._schedule, self._store = schedule, store
+        self._video_values, self._audio_gain = video_values, audio_gain
+        self._computed: list[int] = []
+        self._owed: list[int] = []
+        self.offset: Tensor | None = None  # None until there is one, so that a run without hits stays bit for bit
+        self.repaid = 0
+
+    def skipped(self, step: int, velocity: Tensor) -> None:
+        self._owed.append(step)
+        self._store.put(("owed", len(self._owed) - 1), velocity)
+
+    def computed(self, step: int, velocity: Tensor) -> None:
+        if len(self._computed) == POINTS:
+            self._store.drop(("velocity", self._computed.pop(0)))
+        self._computed.append(step)
+        self._store.put(("velocity", step), velocity)
+        for slot, owed in enumerate(self._owed):
+            stride = self._schedule.sigmas[owed + 1] - self._schedule.sigmas[owed]
+            debt = self._interpolate(owed).sub_(self._store.get(("owed", slot))).mul_(stride)
+            if debt.isfinite().all():
+                self.offset = debt if self.offset is None else self.offset + debt
+                self.repaid += 1
+        self._owed.clear()
+
+    def forget(self) -> None:
+        """The steps so far say nothing about those to come. The offset stays."""
+        for step in self._computed:
+            self._store.drop(("velocity", step))
+        self._computed.clear()
+        self._owed.clear()
+
+    def _interpolate(self, step: int) -> Tensor:
+        weights = self._schedule.weights(self._computed, step)
+        known = [self._store.get(("velocity", other)) for other in self._computed]
+        # The host's gain is steep and known, so only audio's own velocity is interpolated.
+        gains = [self._audio_gain(step) / self._audio_gain(other) for other in self._computed]
+        video = combine(weights, (velocity[..., : self._video_values] for velocity in known))
+        audio = combine(
+            (weight * gain for weight, gain in zip(weights, gains, strict=True)),
+            (velocity[..., self._video_values :] for velocity in known),
+        )
+        return torch.cat([video, audio], -1)
+
+
+def latent_bytes(target_rows: int) -> int:
+    """At most, in fp32: a video row is a 2×2 patch of 24 channels, and an audio row is smaller."""
+    return target_rows * 96 * 4
+
+
+def kept_bytes(target_rows: int, skips_in_a_row: int) -> int:
+    """The most that repayment keeps: its velocities and the offset."""
+    return (POINTS + skips_in_a_row + 1) * latent_bytes(target_rows)
