@@ -1,0 +1,1 @@
+"""Judge any patched model against the stock one, on the same seed."""

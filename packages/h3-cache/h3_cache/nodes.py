@@ -1,0 +1,101 @@
+"""The nodes: schema and wiring."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ._common.extension import CATEGORY, Pack
+from ._common.legacy import Original
+from ._common.report import Reporter
+from .compare.node import H3PacksCacheCompare
+from .patch import apply_cache
+from .settings import PLACES, REUSES, Settings
+
+DEFAULTS = Settings()
+
+
+class H3PacksCache(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PacksCache",
+            display_name="H3 Cache",
+            category=CATEGORY,
+            description="Samples faster by forecasting some steps instead of computing them. An approximation: "
+            "listen to the audio, and look at motion and at likeness to references.",
+            inputs=[
+                io.Model.Input("model"),
+                io.Float.Input(
+                    "reuse_threshold",
+                    default=DEFAULTS.reuse_threshold,
+                    min=0.0,
+                    max=1.0,
+                    step=0.01,
+                    tooltip="Higher is faster, and further from the uncached clip. 0 turns the cache off.",
+                ),
+                io.Float.Input(
+                    "start_percent",
+                    default=DEFAULTS.start_percent,
+                    min=0.0,
+                    max=1.0,
+                    step=0.01,
+                    tooltip="No step is skipped before this share of the run. Raise it if composition or motion changes.",
+                ),
+                io.Float.Input(
+                    "end_percent",
+                    default=DEFAULTS.end_percent,
+                    min=0.0,
+                    max=1.0,
+                    step=0.01,
+                    tooltip="No step is skipped after this share of the run. Lower it if speech or fine detail suffers.",
+                ),
+                io.Int.Input(
+                    "max_steps", default=DEFAULTS.max_steps, min=1, max=10, tooltip="The most steps skipped in a row."
+                ),
+                io.Combo.Input(
+                    "device",
+                    options=list(PLACES),
+                    default=DEFAULTS.device,
+                    tooltip="Where the cache is kept. auto: beside the model while VRAM allows. cpu: in pinned RAM.",
+                ),
+                io.Boolean.Input("verbose", default=DEFAULTS.verbose, tooltip="Log every decision with its figures."),
+                io.Combo.Input(
+                    "reuse",
+                    options=list(REUSES),
+                    default=DEFAULTS.reuse,
+                    tooltip="forecast stays far closer to the uncached clip. hold repeats the last computed step's "
+                    "residual, as the original MiniMaxH3Cache node does.",
+                ),
+            ],
+            outputs=[io.Model.Output()],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        reuse_threshold: float = DEFAULTS.reuse_threshold,
+        start_percent: float = DEFAULTS.start_percent,
+        end_percent: float = DEFAULTS.end_percent,
+        max_steps: int = DEFAULTS.max_steps,
+        device: str = DEFAULTS.device,
+        verbose: bool = DEFAULTS.verbose,
+        reuse: str = DEFAULTS.reuse,
+    ) -> io.NodeOutput:
+        settings = Settings(reuse_threshold, start_percent, end_percent, max_steps, device, verbose, reuse)
+        return io.NodeOutput(apply_cache(model, settings, Reporter.for_node(cls)))
+
+
+ORIGINAL = Original(
+    "MiniMaxH3Cache",
+    sockets=["model"],
+    widgets=["reuse_threshold", "start_percent", "end_percent", "max_steps", "device", "verbose"],
+    outputs=1,
+    constants={"reuse": "hold"},
+    spellings={"resuse_threshold": "reuse_threshold"},  # as the first pack with this id spells it
+)
+
+
+def pack() -> Pack:
+    return Pack([H3PacksCache, H3PacksCacheCompare], {H3PacksCache: ORIGINAL})
