@@ -1,0 +1,63 @@
+"""Lets a clone of the whole repository load from ComfyUI's `custom_nodes/`, with every pack. No release ships this."""
+
+import importlib
+import importlib.util
+import logging
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent
+COMMON = ROOT / "packages" / "h3-common" / "h3_common"
+WEB_DIRECTORY = "web"
+
+log = logging.getLogger("h3_packs")
+
+
+def _load(package: Path) -> Any:
+    """A pack's extension. Its `_common` is bound by hand, because git on Windows makes that link a text file."""
+    name = ".".join((__name__, *package.relative_to(ROOT).parts))
+    spec = importlib.util.spec_from_file_location(f"{name}._common", COMMON / "__init__.py")
+    assert spec is not None and spec.loader is not None
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+    return importlib.import_module(name).comfy_entrypoint()
+
+
+def _gather(package: Path) -> None:
+    """ComfyUI looks for node help and templates only at the top of a custom node folder."""
+    try:
+        for source in (package / WEB_DIRECTORY, package.parent / "example_workflows"):
+            shutil.copytree(source, ROOT / source.name, dirs_exist_ok=True)
+            # Not in the root .gitignore, whose patterns hatchling would apply inside each pack.
+            (ROOT / source.name / ".gitignore").write_text("*\n")
+    except OSError as error:
+        log.warning("%s works, but without its node help or templates: %s", package.parent.name, error)
+
+
+PACKAGES = sorted(link.parent for link in ROOT.glob("packages/*/*/_common"))
+# At import, because ComfyUI reads WEB_DIRECTORY before it calls the entry point.
+for _package in PACKAGES:
+    _gather(_package)
+
+
+def comfy_entrypoint() -> Any:
+    from comfy_api.latest import ComfyExtension
+
+    packs = []
+    for package in PACKAGES:
+        try:
+            packs.append(_load(package))
+        except Exception:
+            log.exception("%s could not be loaded. The other packs are not affected.", package.parent.name)
+
+    class EveryPack(ComfyExtension):
+        async def on_load(self) -> None:
+            for pack in packs:
+                await pack.on_load()
+
+        async def get_node_list(self) -> list[Any]:
+            return [node for pack in packs for node in await pack.get_node_list()]
+
+    return EveryPack()
