@@ -1,0 +1,226 @@
+"""Each way to install a pack, outside the checkout, ending in a run on the real host."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import venv
+import zipfile
+from importlib.metadata import distributions
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from filelock import FileLock
+
+from h3_kit import ROOT
+from h3_kit.release.artefacts import build
+from h3_kit.release.projects import packs, projects
+
+PACKS = {pack.name: pack for pack in packs()}
+WAYS = ("zip", "wheel", "git")
+CLONES = ("clone", "clone without symlinks", "clone and zips")
+
+
+def call(*command, cwd, **env):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def commit_working_tree(repo):
+    """So that what is not yet committed is tested too."""
+    shutil.copytree(ROOT / "packages", repo / "packages", symlinks=True)
+    for name in ("__init__.py", "pyproject.toml", "requirements.txt", ".gitignore"):
+        shutil.copy(ROOT / name, repo)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
+    for command in (("init",), ("add", "."), (*identity, "commit", "-m", "Snapshot")):
+        call("git", *command, cwd=repo)
+
+
+def pip_install(folder, requirement, **env):
+    """Into a new environment that, like a ComfyUI's, already has torch and the rest. Returns its site-packages."""
+    venv.create(folder / "env", symlinks=True)
+    (site,) = folder.glob("env/lib/*/site-packages")
+    (site / "host.pth").write_text(sysconfig.get_path("purelib"))
+    python = folder / "env/bin/python"
+    call(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", requirement, cwd=folder, **env)
+    return site
+
+
+def install_everything(base):
+    repo, dist, cases = base / "repo", base / "dist", {}
+    commit_working_tree(repo)
+    for project in projects(repo):
+        build(project, dist)
+
+    def comfyui(name, sampled):
+        folder = base / name
+        (folder / "custom_nodes").mkdir(parents=True)
+        cases[name] = {"custom_nodes": str(folder / "custom_nodes"), "packs": list(sampled), "site": None}
+        return folder
+
+    def unzip(pack, folder):
+        shutil.unpack_archive(dist / f"{pack.name}-{pack.version}.zip", folder / "custom_nodes" / pack.name)
+
+    for index, (name, pack) in enumerate(PACKS.items()):
+        unzip(pack, comfyui(f"{name} zip", [name]))
+
+        folder = comfyui(f"{name} wheel", [name])
+        (wheel,) = dist.glob(f"{pack.package}-*.whl")
+        cases[folder.name]["site"] = str(pip_install(folder, wheel))
+        call(folder / "env/bin" / name, "link", folder, cwd=base)
+
+        folder = comfyui(f"{name} git", [name])
+        # Every other pack comes from a git that makes no symlinks, as on Windows.
+        git = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "core.symlinks", "GIT_CONFIG_VALUE_0": str(index % 2)}
+        url = f"git+{repo.as_uri()}#subdirectory=packages/{name}"
+        cases[folder.name]["site"] = str(pip_install(folder, url, **git))
+        call(folder / "env/bin/python", "-m", pack.package, "link", folder, cwd=base)
+
+    for name in CLONES:
+        folder = comfyui(name, PACKS)
+        symlinks = f"core.symlinks={name != 'clone without symlinks'}"
+        call("git", "clone", "-c", symlinks, repo, folder / "custom_nodes/h3-packs", cwd=base)
+    for pack in PACKS.values():
+        unzip(pack, base / "clone and zips")
+
+    (base / "cases.json").write_text(json.dumps(cases))
+    script = Path(__file__).with_name("installed.py")
+    call(sys.executable, script, "cases.json", "seen.json", cwd=base, CUDA_VISIBLE_DEVICES="")  # CUDA cannot be forked
+
+
+@pytest.fixture(scope="module")
+def installs(tmp_path_factory, worker_id):
+    """Made once, by whichever of pytest's workers comes first."""
+    own = tmp_path_factory.getbasetemp()
+    base = (own if worker_id == "master" else own.parent) / "installs"
+    with FileLock(base.with_suffix(".lock")):
+        if not base.exists():
+            install_everything(base)
+    cases, seen = (json.loads((base / name).read_text()) for name in ("cases.json", "seen.json"))
+    return SimpleNamespace(base=base, dist=base / "dist", cases=cases, seen=seen)
+
+
+def node_ids(pack):
+    sources = "".join(path.read_text() for path in (pack.folder / pack.package).glob("*.py"))
+    return re.findall(r'node_id="(H3Packs\w+)"', sources)
+
+
+def assert_works(installs, case, installed):
+    seen = installs.seen[case]
+    assert "error" not in seen, seen["error"]
+    assert seen["complaints"] == []
+    assert seen["nodes"] == seen["help"] == sorted(node for pack in installed for node in node_ids(pack))
+    assert len(seen["replaced"]) == len(installed)
+    workflows = sorted(path.stem for pack in installed for path in pack.folder.glob("example_workflows/*.json"))
+    assert workflows in map(sorted, seen["templates"].values())
+    assert seen["files"]
+    assert [file for file in seen["files"] if not Path(file).is_relative_to((installs.base / case).resolve())] == []
+    for pack in installed:
+        assert seen["runs"][pack.name]["decibels"] >= 20
+        assert seen["runs"][pack.name]["said"], "the pack did not report on the run"
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("name", PACKS)
+def test_a_pack_samples_alone(installs, name, way):
+    assert_works(installs, f"{name} {way}", [PACKS[name]])
+
+
+@pytest.mark.parametrize("case", CLONES)
+def test_a_clone_in_custom_nodes_loads_every_pack_and_stays_clean(installs, case):
+    assert_works(installs, case, PACKS.values())
+    clone = installs.base / case / "custom_nodes/h3-packs"
+    assert {link.is_symlink() for link in clone.glob("packages/*/*/_common")} == {case != "clone without symlinks"}
+    assert call("git", "status", "--porcelain", cwd=clone) == ""
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("name", PACKS)
+def test_pip_adds_the_pack_and_nothing_else(installs, name, way):
+    (added,) = distributions(path=[installs.cases[f"{name} {way}"]["site"]])
+    assert (added.name, added.version) == (name, PACKS[name].version)
+    (entry,) = added.entry_points.select(group="comfyui.custom_nodes")
+    assert entry.value == PACKS[name].package  # the fork takes a module, and nothing else
+
+
+@pytest.mark.parametrize("project", projects(), ids=lambda project: project.name)
+def test_what_each_artefact_holds(installs, project):
+    common = {path.name for path in ROOT.glob("packages/h3-common/h3_common/*.py")}
+    private = f"{project.package}/_common" if project.is_pack else project.package
+    stem = f"{project.package}-{project.version}"
+    with tarfile.open(installs.dist / f"{stem}.tar.gz") as sdist:
+        listings = [[entry.name.removeprefix(f"{stem}/") for entry in sdist if entry.isfile()]]
+    for archive in [f"{stem}-py3-none-any.whl"] + [f"{project.name}-{project.version}.zip"] * project.is_pack:
+        with zipfile.ZipFile(installs.dist / archive) as opened:
+            listings.append(opened.namelist())
+    for names in listings:
+        assert len(set(names)) == len(names)
+        assert {"LICENSE", "NOTICE"} <= {Path(name).name for name in names}
+        assert {Path(name).name for name in names if Path(name).parent == Path(private)} == common
+        assert [name for name in names if re.search(r"(^|/)(tests?[/_]|__pycache__|\.ruff_cache)", name)] == []
+    if project.is_pack:
+        assert {"__init__.py", "requirements.txt", "pyproject.toml", "README.md"} <= set(listings[-1])
+
+
+@pytest.mark.parametrize("name", PACKS)
+def test_a_build_without_symlinks_ships_the_same_files(installs, name, tmp_path):
+    from hatchling.builders.sdist import SdistBuilder
+
+    pack = PACKS[name]
+    folder = installs.base / "clone without symlinks/custom_nodes/h3-packs/packages" / name
+    (made,) = SdistBuilder(str(folder)).build(directory=str(tmp_path))
+    with tarfile.open(made) as ours, tarfile.open(installs.dist / f"{pack.package}-{pack.version}.tar.gz") as usual:
+        assert sorted(ours.getnames()) == sorted(usual.getnames())
+
+
+class TestTheLinkCommand:
+    @pytest.fixture
+    def link(self, installs, tmp_path):
+        pack = next(iter(PACKS.values()))
+        (tmp_path / "custom_nodes").mkdir()
+
+        def run(action, target=tmp_path):
+            command = [installs.base / f"{pack.name} wheel/env/bin" / pack.name, action, target]
+            return subprocess.run(command, capture_output=True, text=True)
+
+        return SimpleNamespace(run=run, folder=tmp_path / "custom_nodes" / pack.name)
+
+    def contents(self, folder):
+        return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+    def test_it_can_be_repeated_and_undone(self, link):
+        assert [link.run("link", link.folder.parent).returncode, link.run("link").returncode] == [0, 0]
+        call(sys.executable, "-m", "compileall", ".", cwd=link.folder)  # as ComfyUI's import leaves it
+        assert [link.run("unlink").returncode, link.run("unlink").returncode] == [0, 0]
+        assert list(link.folder.parent.iterdir()) == []
+
+    @pytest.mark.parametrize("theirs", ["folder", "file", "symlink", "added", "edited", "damaged record"])
+    def test_it_touches_nothing_that_it_did_not_make(self, link, tmp_path, theirs):
+        if theirs == "folder":
+            link.folder.mkdir()
+        elif theirs == "file":
+            link.folder.write_text("mine")
+        elif theirs == "symlink":
+            link.folder.symlink_to(tmp_path / "unplugged")
+        else:
+            link.run("link")
+        names = {"folder": "__init__.py", "edited": "__init__.py", "added": "example_workflows/mine.json"}
+        if name := (names | {"damaged record": ".h3-packs-link.json"}).get(theirs):
+            (link.folder / name).write_text("mine")
+        before = self.contents(tmp_path)
+        for action in ("link", "unlink"):
+            done = link.run(action)
+            assert (done.returncode, self.contents(tmp_path)) == (1, before)
+            assert "Move it away" in done.stderr
+
+    def test_a_folder_that_is_no_comfyui(self, link, tmp_path):
+        done = link.run("link", tmp_path / "elsewhere")
+        assert done.returncode == 2
+        assert "holds custom_nodes" in done.stderr
+        assert not (tmp_path / "elsewhere").exists()
