@@ -6,6 +6,7 @@ Fixed linear maps stand where real H3 has a text encoder and two VAEs.
 
 import itertools
 import math
+import re
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,19 @@ class Prompt(NamedTuple):
 
 PROMPTS = [Prompt(*words) for words in itertools.product(COLOURS, DIRECTIONS, PITCHES)]
 EMPTY_PROMPT = Prompt("", "", "")
+VOCABULARY = (
+    f"A prompt names one colour ({', '.join(COLOURS)}), one direction ({', '.join(DIRECTIONS)}) "
+    f"and one pitch ({', '.join(PITCHES)})."
+)
+
+
+def parse(text: str) -> Prompt:
+    """The prompt in a sentence such as "A red blob moves left, to a low tone"."""
+    words = set(re.findall(r"\w+", text.lower()))
+    found = [words & set(kind) for kind in (COLOURS, DIRECTIONS, PITCHES)]
+    if any(len(named) != 1 for named in found):
+        raise ValueError(f"The miniature does not understand {text[:80]!r}. {VOCABULARY}")
+    return Prompt(*(named.pop() for named in found))
 
 
 def _fixed(seed: int, *shape: int) -> Tensor:

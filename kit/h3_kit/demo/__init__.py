@@ -1,0 +1,1 @@
+"""`hatch run demo`: the five packs at work in a real ComfyUI server."""

@@ -1,0 +1,97 @@
+"""Nodes for the demo and the server tests: stand-ins for the text encoder and the VAEs, and instruments."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+from comfy_api.latest import io
+from safetensors.torch import save_file
+
+from h3_common.extension import Pack
+
+from . import meter
+from .miniature import clips, stand_ins
+
+CATEGORY = "h3-packs/miniature"
+
+
+class H3KitTextEncoder(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3KitTextEncoder",
+            display_name="Miniature Text Encoder",
+            category=CATEGORY,
+            description=f"Stands in for Load CLIP, with seeded embeddings. {clips.VOCABULARY}",
+            inputs=[io.Int.Input("width", default=clips.TEXT_DIM, min=1, max=65536, tooltip="The model's text width.")],
+            outputs=[io.Clip.Output()],
+        )
+
+    @classmethod
+    def execute(cls, width: int) -> io.NodeOutput:
+        return io.NodeOutput(stand_ins.TextEncoder(width))
+
+
+class H3KitVAE(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3KitVAE",
+            display_name="Miniature VAE",
+            category=CATEGORY,
+            description="Stands in for Load VAE. It only decodes. preview shows real H3's latents in rough colours.",
+            inputs=[io.Combo.Input("kind", options=list(stand_ins.DECODERS), default="video")],
+            outputs=[io.Vae.Output()],
+        )
+
+    @classmethod
+    def execute(cls, kind: str) -> io.NodeOutput:
+        return io.NodeOutput(stand_ins.DECODERS[kind])
+
+
+class H3KitMeter(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3KitMeter",
+            display_name="H3 Kit Meter",
+            category=CATEGORY,
+            description="Sends the client the evaluations and seconds of each run.",
+            inputs=[
+                io.Guider.Input("guider"),
+                io.Boolean.Input("memory", default=False, tooltip="Also a model call's peak. It slows a CPU."),
+            ],
+            outputs=[io.Guider.Output()],
+            is_dev_only=True,
+        )
+
+    @classmethod
+    def execute(cls, guider: Any, memory: bool) -> io.NodeOutput:
+        return io.NodeOutput(meter.attach(guider, memory))
+
+
+class H3KitSaveLatent(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3KitSaveLatent",
+            display_name="H3 Kit Save Latent",
+            category=CATEGORY,
+            description="Saves both streams to the temporary folder. Save Latent cannot save an H3 latent.",
+            inputs=[io.Latent.Input("latent")],
+            is_output_node=True,
+            is_dev_only=True,
+        )
+
+    @classmethod
+    def execute(cls, latent: dict[str, Any]) -> io.NodeOutput:
+        path = Path(folder_paths.get_temp_directory(), f"{uuid.uuid4().hex}.safetensors")
+        path.parent.mkdir(exist_ok=True)
+        video, audio = (stream.cpu().clone().contiguous() for stream in latent["samples"].unbind())
+        save_file({"video": video, "audio": audio}, path)
+        return io.NodeOutput(ui={"latents": [{"filename": path.name, "subfolder": "", "type": "temp"}]})
+
+
+def comfy_entrypoint() -> Pack:
+    return Pack([H3KitTextEncoder, H3KitVAE, H3KitMeter, H3KitSaveLatent], {})
