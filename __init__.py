@@ -10,6 +10,7 @@ from typing import Any
 
 ROOT = Path(__file__).parent
 COMMON = ROOT / "packages" / "h3-common" / "h3_common"
+PACKAGES = sorted(link.parent for link in ROOT.glob("packages/*/*/_common"))
 WEB_DIRECTORY = "web"
 
 log = logging.getLogger("h3_packs")
@@ -25,21 +26,21 @@ def _load(package: Path) -> Any:
     return importlib.import_module(name).comfy_entrypoint()
 
 
-def _gather(package: Path) -> None:
-    """ComfyUI looks for node help and templates only at the top of a custom node folder."""
+def _gather(sources: list[Path], target: Path) -> None:
+    """Copy the packs' files to the top of the clone, the only place where ComfyUI looks for help and templates."""
     try:
-        for source in (package / WEB_DIRECTORY, package.parent / "example_workflows"):
-            shutil.copytree(source, ROOT / source.name, dirs_exist_ok=True)
-            # Not in the root .gitignore, whose patterns hatchling would apply inside each pack.
-            (ROOT / source.name / ".gitignore").write_text("*\n")
+        for source in sources:
+            shutil.copytree(source, target, dirs_exist_ok=True)
+        # Not in the root .gitignore, whose patterns hatchling would apply inside each pack.
+        copies = {f"/{path.name}\n" for source in sources for path in source.iterdir()}
+        (target / ".gitignore").write_text("".join(["/.gitignore\n", *sorted(copies)]))
     except OSError as error:
-        log.warning("%s works, but without its node help or templates: %s", package.parent.name, error)
+        log.warning("The h3-packs work, but node help or templates will be missing: %s", error)
 
 
-PACKAGES = sorted(link.parent for link in ROOT.glob("packages/*/*/_common"))
 # At import, because ComfyUI reads WEB_DIRECTORY before it calls the entry point.
-for _package in PACKAGES:
-    _gather(_package)
+_gather([package / WEB_DIRECTORY for package in PACKAGES], ROOT / WEB_DIRECTORY)
+_gather(sorted(ROOT.glob("packages/*/example_workflows")), ROOT / "example_workflows")
 
 
 def comfy_entrypoint() -> Any:

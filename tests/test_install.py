@@ -34,7 +34,8 @@ def call(*command, cwd, **env):
 
 def commit_working_tree(repo):
     """So that what is not yet committed is tested too."""
-    shutil.copytree(ROOT / "packages", repo / "packages", symlinks=True)
+    for name in ("packages", "example_workflows"):
+        shutil.copytree(ROOT / name, repo / name, symlinks=True)
     for name in ("__init__.py", "pyproject.toml", "requirements.txt", ".gitignore"):
         shutil.copy(ROOT / name, repo)
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
@@ -117,8 +118,8 @@ def assert_works(installs, case, installed):
     assert seen["complaints"] == []
     assert seen["nodes"] == seen["help"] == sorted(node for pack in installed for node in node_ids(pack))
     assert len(seen["replaced"]) == len(installed)
-    workflows = sorted(path.stem for pack in installed for path in pack.folder.glob("example_workflows/*.json"))
-    assert workflows in map(sorted, seen["templates"].values())
+    workflows = {path.stem for pack in installed for path in pack.folder.glob("example_workflows/*.json")}
+    assert any(workflows <= set(listed) for listed in seen["templates"].values())
     assert seen["files"]
     assert [file for file in seen["files"] if not Path(file).is_relative_to((installs.base / case).resolve())] == []
     for pack in installed:
