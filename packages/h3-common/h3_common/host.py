@@ -3,6 +3,7 @@
 ComfyUI is imported at the point of use, so that the modules around this one load without it.
 """
 
+import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -153,3 +154,70 @@ def prefers_attention(net: Any) -> bool:
     """Whether the checkpoint names an attention kernel for a block. Any override turns that kernel off."""
     hints = (module.comfy_attention for module in net.blocks.modules() if hasattr(module, "comfy_attention"))
     return any(hint.function is not None for hint in hints)
+
+
+def attention_is_sub_quadratic() -> bool:
+    from comfy.ldm.modules import attention
+
+    return attention.optimized_attention is attention.attention_sub_quad
+
+
+def free_memory(device: torch.device) -> int:
+    import comfy.model_management
+
+    return int(comfy.model_management.get_free_memory(device))
+
+
+def kitchen_is_eager(device: torch.device) -> bool:
+    """Whether kitchen falls back on plain torch. The host disables its CUDA kernels under a torch older than cu130."""
+    from comfy.quant_ops import ck
+
+    return device.type != "cuda" or not any(map(ck.registry.is_available, ("cuda", "hip", "triton")))
+
+
+def clones_v() -> bool:
+    """Whether H3's attention copies V out of the fused qkv. 0.32 began to, and later hosts no longer do."""
+    from comfy.ldm.minimax.model import Attention
+
+    return "clone" in Attention.forward.__code__.co_names
+
+
+def keyframe_rows(keyframe: dict[str, Any], frame_rows: int) -> tuple[int, int]:
+    """The video and the audio rows that the host's layout gives a keyframe, in a clip of `frame_rows` a frame."""
+    from comfy.ldm.minimax.model import PackedLayout
+
+    reads = PackedLayout.__init__.__code__.co_consts
+    if "cond_audio" not in reads:  # before 0.33 a keyframe is one silent frame
+        return frame_rows, 0
+    video, audio = keyframe.get("latent"), keyframe.get("audio_latent")
+    if video is not None and "latent_y" in reads:  # later it may cover only a part of the frame
+        frame_rows = min(frame_rows, (video.shape[3] // 2) * (video.shape[4] // 2))
+    return 0 if video is None else video.shape[2] * frame_rows, 0 if audio is None else 2 * audio.shape[-1]
+
+
+def aimdo() -> Any | None:
+    """comfy-aimdo's `control` module while Dynamic VRAM is on, or else None."""
+    import comfy.memory_management
+    from comfy_aimdo import control
+
+    return control if comfy.memory_management.aimdo_enabled and control.lib is not None else None
+
+
+def aimdo_headroom(control: Any) -> int | None:
+    """Before 0.5.3 there is no getter, and only the Linux library exports the variable."""
+    if hasattr(control, "get_simple_vram_headroom"):
+        return int(control.get_simple_vram_headroom())
+    if isinstance(control.lib, ctypes.CDLL) and hasattr(control.lib, "simple_vram_headroom"):
+        return ctypes.c_int64.in_dll(control.lib, "simple_vram_headroom").value
+    return None
+
+
+def aimdo_headroom_at_launch() -> int:
+    """What the host's main.py gave it, or else aimdo's own default."""
+    from comfy.cli_args import args
+
+    return 256 * 2**20 if args.reserve_vram is None else int(args.reserve_vram * 2**30)
+
+
+def set_aimdo_headroom(control: Any, count: int) -> None:
+    (control if hasattr(control, "set_simple_vram_headroom") else control.lib).set_simple_vram_headroom(count)
