@@ -1,0 +1,50 @@
+"""The policy's gate: each condition with its figures."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypedDict
+
+from ._common.report import size
+from .policy import GIB, MIB, Policy
+
+if TYPE_CHECKING:
+    from .telemetry import Memory
+
+NO_GUARANTEE = "A pass is no guarantee: other programs, the text encoder, the VAE and other packs need memory too."
+
+
+class Condition(TypedDict):
+    name: str
+    required_bytes: int | None
+    available_bytes: int | None
+    passed: bool | None  # None: it could not be read, which is not a pass
+    reason: str | None
+
+
+def condition(name: str, required: int | None, available: int | None, reason: str | None = None) -> Condition:
+    passed = None if required is None or available is None else available >= required
+    return Condition(name=name, required_bytes=required, available_bytes=available, passed=passed, reason=reason)
+
+
+def present_state(policy: Policy, vram: "Memory", commit: "Memory") -> list[Condition]:
+    minimums = round(policy.minimum_current_headroom_mib * MIB), round(policy.minimum_commit_headroom_gib * GIB)
+    return [
+        condition(name, least, memory["free_bytes"], memory["reason"])
+        for name, least, memory in zip(("free_vram", "commit_headroom"), minimums, (vram, commit), strict=True)
+    ]
+
+
+def passes(conditions: Iterable[Condition]) -> bool:
+    return all(each["passed"] for each in conditions)
+
+
+def describe(conditions: list[Condition]) -> str:
+    if passes(conditions):
+        return "Gate passed, which is no guarantee."
+    return f"Gate not passed: {'; '.join(_fault(each) for each in conditions if not each['passed'])}."
+
+
+def _fault(failed: Condition) -> str:
+    name = failed["name"].replace("_", " ").replace("vram", "VRAM")
+    if failed["required_bytes"] is None or failed["available_bytes"] is None:
+        return f"{name} is unknown ({failed['reason']})"
+    return f"{name} is {size(failed['available_bytes'])}, below {size(failed['required_bytes'])}"

@@ -1,0 +1,149 @@
+"""The nodes: schema and wiring."""
+
+import json
+from typing import Any
+
+import nodes as host_nodes
+from comfy_api.latest import io
+
+from . import display, planner
+from ._common.extension import CATEGORY, Pack
+from ._common.legacy import Original
+from ._common.report import Reporter
+from .fit import STRATEGIES
+from .patch import apply_policy, load_with_policy
+from .policy import LAST_EPOCH, REPORT_ONLY, Policy
+
+VramPolicy = io.Custom("H3_T8_VRAM_POLICY")
+
+
+def _policy_input() -> Any:
+    return VramPolicy.Input("vram_policy", tooltip="From H3 Residency Strategy, or from the T8 pack's planners.")
+
+
+class H3PacksResidencyStrategy(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PacksResidencyStrategy",
+            display_name="H3 Residency Strategy",
+            category=CATEGORY,
+            description="Says before sampling whether a MiniMax H3 clip fits in VRAM, and makes a policy that "
+            "reserves room for it. It changes nothing by itself.",
+            inputs=[
+                io.Combo.Input(
+                    "strategy",
+                    options=list(STRATEGIES),
+                    default=REPORT_ONLY,
+                    tooltip="How much VRAM the policy keeps free of weights. report_only: no change. minimum_memory: "
+                    "6 GiB. balanced: 4. faster: 2. auto: what this clip is predicted to need.",
+                ),
+                io.Int.Input(
+                    "policy_epoch",
+                    default=0,
+                    min=0,
+                    max=LAST_EPOCH,
+                    advanced=True,
+                    tooltip="Changes the policy's fingerprint and nothing else.",
+                ),
+                io.Model.Input("model", optional=True, tooltip="After H3 Low VRAM and any cache, so that they count."),
+                io.Clip.Input("clip", optional=True, tooltip="The text encoder, to report how much of it is loaded."),
+                io.Latent.Input("latent", optional=True, tooltip="The one that goes to the sampler."),
+                io.Conditioning.Input("conditioning", optional=True, tooltip="With its references and keyframes."),
+            ],
+            outputs=[
+                VramPolicy.Output("vram_policy", tooltip="Takes effect only through H3 Apply Policy or a loader."),
+                io.Float.Output("recommended_reserve_gib", tooltip="The strategy's reserve."),
+                io.Boolean.Output("current_gate_pass", tooltip="Whether there is enough memory now. No guarantee."),
+                io.String.Output("report_json", tooltip="Every figure, for scripts."),
+            ],
+            hidden=[io.Hidden.unique_id],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> float:
+        return float("nan")  # equal to nothing, so the machine is read anew at each queue
+
+    @classmethod
+    def execute(
+        cls,
+        strategy: str = REPORT_ONLY,
+        policy_epoch: int = 0,
+        model: Any = None,
+        clip: Any = None,
+        latent: Any = None,
+        conditioning: Any = None,
+    ) -> io.NodeOutput:
+        reporter = Reporter.for_node(cls)
+        report = planner.plan(reporter.title, strategy, policy_epoch, model, clip, latent, conditioning)
+        reporter.show(display.summary(report))
+        return io.NodeOutput(
+            report["policy"],
+            report["recommended_reserve_gib"],
+            report["current_gate_pass"],
+            json.dumps(report, indent=2),
+        )
+
+
+class H3PacksApplyPolicy(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PacksApplyPolicy",
+            display_name="H3 Apply Policy",
+            category=CATEGORY,
+            description="Keeps a policy's VRAM reserve while this MiniMax H3 model samples, and gives it back after.",
+            inputs=[io.Model.Input("model"), _policy_input()],
+            outputs=[io.Model.Output()],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, vram_policy: Any) -> io.NodeOutput:
+        return io.NodeOutput(apply_policy(model, Policy.read(vram_policy), Reporter.for_node(cls)))
+
+
+class H3PacksPolicyLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        names, types = _loader_choices("unet_name"), _loader_choices("weight_dtype")
+        return io.Schema(
+            node_id="H3PacksPolicyLoader",
+            display_name="H3 Policy Loader",
+            category=CATEGORY,
+            description="Load Diffusion Model and H3 Apply Policy in one node.",
+            inputs=[
+                io.Combo.Input("unet_name", options=names, default=names[0] if names else ""),
+                io.Combo.Input("weight_dtype", options=types, default="default", advanced=True),
+                _policy_input(),
+            ],
+            outputs=[io.Model.Output()],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(cls, unet_name: str, weight_dtype: str = "default", vram_policy: Any = None) -> io.NodeOutput:
+        policy = Policy.read(vram_policy)
+        if weight_dtype not in (types := _loader_choices("weight_dtype")):
+            raise ValueError(f"weight_dtype must be one of {', '.join(types)}, not {weight_dtype!r}.")
+
+        def load() -> Any:
+            return host_nodes.UNETLoader().load_unet(unet_name, weight_dtype)[0]
+
+        return io.NodeOutput(load_with_policy(load, policy, Reporter.for_node(cls)))
+
+
+def _loader_choices(name: str) -> list[str]:
+    return list(host_nodes.UNETLoader.INPUT_TYPES()["required"][name][0])
+
+
+ORIGINAL = Original(
+    "MiniMaxH3ResidencyStrategyT8Advanced", sockets=["model", "clip"], widgets=["strategy", "policy_epoch"], outputs=4
+)
+
+
+def pack() -> Pack:
+    return Pack(
+        [H3PacksResidencyStrategy, H3PacksApplyPolicy, H3PacksPolicyLoader], {H3PacksResidencyStrategy: ORIGINAL}
+    )

@@ -1,0 +1,135 @@
+"""From the node's inputs to its report. The report's format is public: fields may be added, never changed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import comfy.model_management
+
+from . import gate, telemetry
+from ._common import footprint
+from ._common.detect import require_h3
+from .clip import Clip
+from .demand import STOCK, Demand
+from .fit import AUTO, PRESET_GIB, STRATEGIES, Card, Plan
+from .policy import FIXED, GIB, REPORT_ONLY, Policy
+
+FORMAT = "h3_packs.residency_report.v1"
+_FALLBACK = "balanced"
+
+
+def plan(
+    title: str, strategy: str, epoch: int, model: Any, clip: Any, latent: Any, conditioning: Any
+) -> dict[str, Any]:
+    if strategy not in STRATEGIES:
+        raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}.")
+    if model is not None:
+        require_h3(model, title)
+    if clip is not None and not hasattr(clip, "patcher"):
+        raise TypeError(
+            f"{title} needs a CLIP at clip, but got {type(clip).__name__}. Connect a text encoder, or none."
+        )
+    state = telemetry.snapshot(
+        comfy.model_management.get_torch_device() if model is None else model.load_device, model, clip
+    )
+
+    inputs = {"model": model, "latent": latent, "conditioning": conditioning}
+    missing = [name for name, given in inputs.items() if given is None]
+    notes: list[str] = []
+    if missing:
+        predicted = _no_prediction(f"connect {', '.join(missing)} for a prediction")
+        reserve = PRESET_GIB[_FALLBACK if strategy == AUTO else strategy]
+        if strategy == AUTO:
+            notes.append(f"Without a prediction, auto reserves {reserve:g} GiB as {_FALLBACK} does.")
+    else:
+        card, demand = telemetry.card(model), Demand.of(model)
+        packed = Clip.of(model.model.diffusion_model, latent, conditioning)
+        planned = Plan(card or _unlimited(), demand, packed, strategy)
+        predicted, reserve = _prediction(planned, known=card is not None), planned.reserve_gib()
+        notes += _caveats(planned, predicted["prediction"]["expected_mode"])
+
+    policy = Policy.make(REPORT_ONLY if strategy == REPORT_ONLY else FIXED, reserve, epoch)
+    conditions = gate.present_state(policy, state["device"], state["host_commit"])
+    if not missing:
+        fit = predicted["fit"]
+        conditions.append(gate.condition("room_for_the_clip", fit["need_bytes"], fit["room_bytes"], fit["reason"]))
+    return {
+        "schema": FORMAT,
+        "strategy": strategy,
+        "policy": policy.signed(),
+        "recommended_reserve_gib": reserve,
+        "current_gate_pass": gate.passes(conditions),
+        "gate": {"conditions": conditions, "note": gate.NO_GUARANTEE},
+        **predicted,
+        "notes": notes,
+        "telemetry": state,
+    }
+
+
+def _no_prediction(reason: str) -> dict[str, Any]:
+    figures = ("rows", "predicted_activation_bytes", "predicted_cache_bytes", "needed_reserve_gib")
+    return dict.fromkeys(figures) | {"prediction": {"reason": reason}, "fit": {"fits": None, "reason": reason}}
+
+
+def _unlimited() -> Card:
+    """For a device whose memory cannot be read: the need is then that of the hungriest mode."""
+    return Card(2**60, 2**60, weights=0, blocks=1, own_reserve=0, inference_floor=0, host_estimate=lambda _: 0)
+
+
+def _prediction(planned: Plan, known: bool) -> dict[str, Any]:
+    clip, demand, budget = planned.clip, planned.demand, planned.budget()
+    cache, place = demand.cache_bytes(clip)
+    unread = {"fits": None, "need_bytes": budget.need, "room_bytes": None, "reason": "the device's memory is unknown"}
+    return {
+        "rows": clip.rows,
+        "predicted_activation_bytes": budget.activations,
+        "predicted_cache_bytes": cache,
+        "needed_reserve_gib": planned.needed_reserve() / GIB,
+        "prediction": {
+            "frames": clip.frames,
+            "text_rows": clip.text,
+            "reference_rows": clip.reference_video + clip.reference_audio,
+            "audio_rows": clip.audio,
+            "video_rows": clip.video,
+            "memory_mode": demand.memory_mode,
+            "expected_mode": demand.expected_mode(clip, budget.free_for_streaming),
+            "chunk_tokens": demand.chunk_tokens,
+            "sampler_bytes": budget.sampler,
+            "cache_place": place,
+            "reason": None,
+        },
+        "fit": _fit(planned) if known else unread,
+    }
+
+
+def _fit(planned: Plan) -> dict[str, Any]:
+    card, budget = planned.card, planned.budget()
+    change = None if budget.fits else planned.smallest_change()
+    return {
+        "fits": budget.fits,
+        "memory": "RAM" if planned.demand.sizes.on_cpu else "VRAM",
+        "total_bytes": card.total,
+        "used_by_others_bytes": card.total - card.available,
+        "reserve_in_force_bytes": budget.reserve,
+        "need_bytes": budget.need,
+        "room_bytes": budget.room,
+        "weights_bytes": card.weights,
+        "resident_weights_bytes": budget.resident,
+        "cache_on_device_bytes": budget.cache,
+        "longest_frames": planned.longest(),
+        "smallest_change": change and change._asdict(),
+        "reason": None,
+    }
+
+
+def _caveats(planned: Plan, mode: str) -> Iterator[str]:
+    demand = planned.demand
+    if demand.sizes.override == footprint.UNKNOWN:
+        yield "Another pack overrides attention: it is counted as if it ran ComfyUI's own kernel."
+    if demand.sizes.scores and demand.sizes.override != footprint.FUSED:
+        yield "ComfyUI's attention builds score matrices here. --use-pytorch-cross-attention usually needs far less."
+    if mode in (STOCK, footprint.MODES[0]) and demand.overflows(planned.clip):
+        yield "At this length ComfyUI's own block crosses the 32-bit limits of GPU kernels: use low_vram."
+    if demand.cache:
+        yield "The cache figure is for one condition. CFG above 1 doubles it."
+    if planned.strategy == AUTO and planned.card.dynamic:
+        yield "Under Dynamic VRAM a reserve stays free on top of the activations: faster keeps more weights resident."

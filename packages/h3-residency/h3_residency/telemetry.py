@@ -1,0 +1,152 @@
+"""Read the machine and the host, and change nothing. What cannot be read is None, with a `reason`."""
+
+import ctypes
+import sys
+from pathlib import Path
+from typing import Any, TypedDict
+
+import comfy.model_management as management
+import psutil
+import torch
+
+from ._common import host
+from .clip import Clip
+from .fit import Card
+
+
+class Memory(TypedDict):
+    total_bytes: int | None
+    free_bytes: int | None
+    reason: str | None
+
+
+def vram(device: torch.device) -> Memory:
+    if device.type == "cpu":
+        return _unread("there is no GPU in use: the model runs on the CPU")
+    return _memory(device)
+
+
+def ram() -> Memory:
+    memory = psutil.virtual_memory()
+    return Memory(total_bytes=memory.total, free_bytes=memory.available, reason=None)
+
+
+def commit() -> Memory:
+    """How much memory the system will promise to programs, and how much of that is not yet promised."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
+        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+            return _unread("GlobalMemoryStatusEx failed")
+        return Memory(total_bytes=status[3], free_bytes=status[4], reason=None)
+    try:
+        lines = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        limit, promised = (1024 * int(lines[name]) for name in ("CommitLimit:", "Committed_AS:"))
+    except (OSError, KeyError, ValueError):
+        limit = promised = 0
+    if not limit:  # some sandboxes write a zero
+        return _unread("this system reports no commit limit")
+    return Memory(total_bytes=limit, free_bytes=limit - promised, reason=None)
+
+
+def aimdo() -> dict[str, Any]:
+    control = host.aimdo()
+    if control is None:
+        return {"active": False, "managed_bytes": None, "headroom_bytes": None, "reason": "Dynamic VRAM is off"}
+    headroom = host.aimdo_headroom(control)
+    return {
+        "active": True,
+        "managed_bytes": int(control.get_total_vram_usage()),
+        "headroom_bytes": headroom,
+        "reason": None if headroom is not None else "this comfy-aimdo does not tell its headroom",
+    }
+
+
+def weights(patcher: Any) -> dict[str, Any]:
+    return {
+        "class": type(patcher.model).__name__,
+        "load_device": str(patcher.load_device),
+        "offload_device": str(patcher.offload_device),
+        "total_bytes": int(patcher.model_size()),
+        "loaded_bytes": int(patcher.loaded_size()),
+        "lowvram_patches": int(patcher.lowvram_patch_counter()),
+        "dynamic": bool(patcher.is_dynamic()),
+    }
+
+
+def snapshot(device: torch.device, model: Any, clip: Any) -> dict[str, Any]:
+    connected = {"model": model, "clip": None if clip is None else clip.patcher}
+    ours = [patcher.model for patcher in connected.values() if patcher is not None]
+    return {
+        "device": {"name": str(device), **vram(device)},
+        "host_ram": ram(),
+        "host_commit": commit(),
+        "host_reserve_bytes": int(management.extra_reserved_memory()),
+        "aimdo": aimdo(),
+        **{name: _connected(name, patcher) for name, patcher in connected.items()},
+        "other_models": [weights(patcher) for patcher in _loaded() if patcher.model not in ours],
+    }
+
+
+def used_by_others(device: torch.device) -> int | None:
+    """VRAM that the host cannot free: other programs', and what is not the weights of a model."""
+    memory = vram(device)
+    if memory["total_bytes"] is None or memory["free_bytes"] is None:
+        return None
+    return max(0, memory["total_bytes"] - memory["free_bytes"] - _unloadable(device))
+
+
+def card(model: Any) -> Card | None:
+    """The model's device, which for a CPU is host RAM. None if its memory cannot be read."""
+    device, size = model.load_device, int(model.model_size())
+    memory = _memory(device)
+    if memory["total_bytes"] is None or memory["free_bytes"] is None:
+        return None
+    shared = device.type in ("cpu", "mps")  # the weights are in this memory already, and have nowhere to go
+    states = management.VRAMState
+    net, reserve = model.model.diffusion_model, int(management.extra_reserved_memory())
+
+    def host_estimate(clip: Clip) -> float:
+        values = clip.video * net.latents_dim * 4 + clip.audio * net.audio_latents_dim
+        return model.model.memory_required([1, 1, values])
+
+    return Card(
+        total=memory["total_bytes"],
+        available=min(memory["total_bytes"], memory["free_bytes"] + (size if shared else _unloadable(device))),
+        weights=size,
+        blocks=len(net.blocks),
+        own_reserve=reserve,
+        inference_floor=int(management.minimum_inference_memory()) - reserve,
+        host_estimate=host_estimate,
+        offloads=not shared and (model.is_dynamic() or management.vram_state is not states.HIGH_VRAM),
+        dynamic=not shared and model.is_dynamic(),
+        weight_share=management.MIN_WEIGHT_MEMORY_RATIO,
+    )
+
+
+def _memory(device: torch.device) -> Memory:
+    if management.directml_enabled:
+        return _unread("DirectML does not report its memory")
+    try:
+        total, free = management.get_total_memory(device), management.get_free_memory(device)
+    except RuntimeError as error:
+        return _unread(f"the driver did not answer: {error}")
+    return Memory(total_bytes=int(total), free_bytes=int(free), reason=None)
+
+
+def _unread(reason: str) -> Memory:
+    return Memory(total_bytes=None, free_bytes=None, reason=reason)
+
+
+def _connected(name: str, patcher: Any) -> dict[str, Any]:
+    if patcher is not None:
+        return weights(patcher) | {"reason": None}
+    unknown = ("class", "load_device", "offload_device", "total_bytes", "loaded_bytes", "lowvram_patches", "dynamic")
+    return dict.fromkeys(unknown) | {"reason": f"{name} is not connected"}
+
+
+def _loaded() -> list[Any]:
+    return [patcher for patcher in management.loaded_models() if patcher is not None]  # None: dropped, not yet swept
+
+
+def _unloadable(device: torch.device) -> int:
+    return sum(int(patcher.loaded_size()) for patcher in _loaded() if patcher.load_device == device)
