@@ -108,7 +108,7 @@ def installs(tmp_path_factory, worker_id):
 
 
 def node_ids(pack):
-    sources = "".join(path.read_text() for path in (pack.folder / pack.package).glob("*.py"))
+    sources = "".join(path.read_text() for path in (pack.folder / pack.package).rglob("*.py"))
     return re.findall(r'node_id="(H3Packs\w+)"', sources)
 
 
