@@ -7,7 +7,12 @@ const EXTENSION = "h3-packs.summary";
 // The front end writes to the widget of this name, and adds its own only where there is none.
 const WIDGET = "$$node-text-preview";
 const WAITING = "The summary appears here after a run.";
-const [CHARACTER, LINE, MARGINS, MOST_LINES] = [6.7, 15, 40, 24]; // pixels, of the font below
+const [CHARACTER, LINE, MARGINS, FIRST_WIDTH] = [6.7, 15, 40, 400]; // pixels, for the font below
+const MOST_LINES = 24; // more than that scroll
+
+// A bar in a summary is made of these, so that it also reads in a log.
+const SHADES = { "█": "#0072b2", "▓": "#e69f00", "▒": "#009e73", "▚": "#cc79a7", "░": "#8886" };
+const SHADE = `[${Object.keys(SHADES).join("")}]`;
 
 const STYLE = `
 .h3-packs-summary { position: relative; height: 100%; min-height: 27px; color: var(--input-text); }
@@ -16,27 +21,41 @@ const STYLE = `
   background: var(--comfy-input-bg); font: 11px/${LINE}px ui-monospace, Consolas, monospace;
   white-space: pre-wrap; overflow-wrap: anywhere; user-select: text; cursor: text;
 }
+.h3-packs-summary pre div { min-height: ${LINE}px; padding-left: 2ch; text-indent: -2ch; }
 .h3-packs-summary pre:empty::before { content: "${WAITING}"; opacity: 0.5; }
 .h3-packs-summary button { position: absolute; top: 3px; right: 3px; font-size: 10px; cursor: pointer; opacity: 0; }
 .h3-packs-summary:hover button, .h3-packs-summary button:focus-visible { opacity: 1; }
 .h3-packs-summary pre:empty + button { display: none; }`;
 
-/** `text` with the rows of a Markdown table set in columns. */
+const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
+
+/** The lines of `text`, with the rows of a Markdown table set in columns. */
 function aligned(text) {
-  const lines = text.split("\n").filter((line) => !/^\|[-:| ]+\|$/.test(line));
+  // No line breaks between a figure and its unit, or between a shade and its label.
+  const glued = text.replace(new RegExp(`(?<=\\d) (?=(s|dB|[KMG]iB)\\b)|(?<=${SHADE}) `, "g"), "\u00a0");
+  const lines = glued.split("\n").filter((line) => !/^\|[-:| ]+\|$/.test(line));
   const cells = (line) => line.split("|").slice(1, -1).map((cell) => cell.trim());
   const isRow = (line) => /^\| .* \|$/.test(line);
   const rows = lines.filter(isRow).map(cells);
   const width = (column) => Math.max(...rows.map((row) => (row[column] ?? "").length));
   const pad = (cell, column) => (column ? cell.padStart(width(column)) : cell.padEnd(width(column)));
-  return lines.map((line) => (isRow(line) ? cells(line).map(pad).join("  ") : line)).join("\n");
+  return lines.map((line) => (isRow(line) ? cells(line).map(pad).join("  ") : line));
+}
+
+function drawn(line) {
+  const div = element("div");
+  for (const part of line.split(new RegExp(`(${SHADE})`))) {
+    const style = `color: transparent; background: ${SHADES[part]}`;
+    div.append(Object.hasOwn(SHADES, part) ? element("span", { textContent: part, style }) : part);
+  }
+  return div;
 }
 
 function addSummary(node) {
   let text = "";
-  const box = Object.assign(document.createElement("div"), { className: "h3-packs-summary" });
-  const body = box.appendChild(document.createElement("pre"));
-  const button = box.appendChild(Object.assign(document.createElement("button"), { textContent: "Copy" }));
+  const box = element("div", { className: "h3-packs-summary" });
+  const body = box.appendChild(element("pre"));
+  const button = box.appendChild(element("button", { textContent: "Copy" }));
   button.onclick = () => {
     // Not navigator.clipboard, which a page served over plain HTTP from another machine lacks.
     const copy = (event) => {
@@ -52,45 +71,59 @@ function addSummary(node) {
   // By arithmetic, because the element has no size while the node is out of view.
   const height = () => {
     const columns = Math.max(10, Math.floor((node.size[0] - MARGINS) / CHARACTER));
-    const wrapped = (body.textContent || WAITING).match(new RegExp(`^$|.{1,${columns}}(?: +|$)|.{${columns}}`, "gm"));
-    return Math.min(wrapped.length, MOST_LINES) * LINE + MARGINS - 6;
+    const line = new RegExp(`^$|^.{1,${columns}}(?: +|$)|.{1,${columns - 2}}(?: +|$)|.{${columns - 2}}`, "gm");
+    const lines = aligned(text || WAITING).join("\n").match(line).length;
+    return Math.min(lines, MOST_LINES) * LINE + MARGINS - 6;
   };
+  // A node that takes an original's place gets no onAdded, and that is what puts a widget's element on the page.
+  let added = false;
+  const { onAdded } = node;
+  node.onAdded = function (...args) {
+    added = true;
+    return onAdded?.apply(this, args);
+  };
+
   const widget = node.addDOMWidget(WIDGET, "h3-packs-summary", box, {
     serialize: false,
+    hideOnZoom: false,
     getMinHeight: height,
-    getMaxHeight: height,
+    getMaxHeight: () => (node.imgs ? height() : undefined), // a chart gets the rest
     getValue: () => text,
     setValue(value) {
-      const before = height();
+      if (node.graph && !added) node.onAdded(node.graph);
       text = String(value ?? "");
-      body.textContent = aligned(text);
+      body.replaceChildren(...(text ? aligned(text) : []).map(drawn));
       button.textContent = "Copy";
-      const spare = node.size[1] - node.computeSize()[1];
-      // A node with a chart has no height to spare: the chart fills it.
-      if (text && (spare < 0 || node.imgs)) node.setSize([node.size[0], node.size[1] + Math.max(-spare, height() - before)]);
+      if (node.size[1] < node.computeSize()[1]) node.setSize([node.size[0], node.computeSize()[1]]);
       node.setDirtyCanvas(true, true);
     },
   });
   widget.serialize = false;
 }
 
-/** Inside subgraphs an id is a path, such as "140:7". */
-function nodeAt(id) {
-  return id.split(":").reduce((outer, step) => outer?.subgraph?.getNodeById(step), { subgraph: app.rootGraph });
+/** Put `text` on a node if it is one of ours. Inside subgraphs an id is a path, such as "140:7". */
+function show(id, text) {
+  const inside = (outer, step) => outer?.subgraph?.getNodeById(step);
+  const node = String(id).split(":").reduce(inside, { subgraph: app.rootGraph });
+  const widget = node?.widgets?.find((found) => found.type === "h3-packs-summary");
+  if (widget && text) widget.value = text;
 }
 
 if (!app.extensions.some((extension) => extension.name === EXTENSION)) {
   app.registerExtension({
     name: EXTENSION,
     setup() {
-      document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
-      api.addEventListener("progress_text", ({ detail }) => {
-        const widget = nodeAt(String(detail.nodeId))?.widgets?.find((found) => found.type === "h3-packs-summary");
-        if (widget) widget.value = detail.text;
-      });
+      document.head.append(element("style", { textContent: STYLE }));
+      api.addEventListener("progress_text", ({ detail }) => show(detail.nodeId, detail.text));
+      // The server repeats this event, and not the one above, for a node whose result it still has.
+      api.addEventListener("executed", ({ detail }) => show(detail.node, detail.output?.text?.[0]));
+      // The front end says only that the node failed, and keeps the reason inside a stack trace.
+      api.addEventListener("execution_error", ({ detail }) => show(detail.node_id, detail.exception_message.trim()));
     },
     nodeCreated(node) {
-      if (node.comfyClass?.startsWith("H3Packs")) addSummary(node);
+      if (!node.comfyClass?.startsWith("H3Packs")) return;
+      addSummary(node);
+      node.setSize([Math.max(node.size[0], FIRST_WIDTH), node.size[1]]); // a saved node gets its own size afterwards
     },
   });
 }

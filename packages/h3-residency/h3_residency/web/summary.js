@@ -75,6 +75,14 @@ function addSummary(node) {
     const lines = aligned(text || WAITING).join("\n").match(line).length;
     return Math.min(lines, MOST_LINES) * LINE + MARGINS - 6;
   };
+  // A node that takes an original's place gets no onAdded, and that is what puts a widget's element on the page.
+  let added = false;
+  const { onAdded } = node;
+  node.onAdded = function (...args) {
+    added = true;
+    return onAdded?.apply(this, args);
+  };
+
   const widget = node.addDOMWidget(WIDGET, "h3-packs-summary", box, {
     serialize: false,
     hideOnZoom: false,
@@ -82,6 +90,7 @@ function addSummary(node) {
     getMaxHeight: () => (node.imgs ? height() : undefined), // a chart gets the rest
     getValue: () => text,
     setValue(value) {
+      if (node.graph && !added) node.onAdded(node.graph);
       text = String(value ?? "");
       body.replaceChildren(...(text ? aligned(text) : []).map(drawn));
       button.textContent = "Copy";
