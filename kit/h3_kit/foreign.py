@@ -1,8 +1,10 @@
 """Patches as other packs make them, to wire beside ours. Each returns a clone that samples a different clip."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
 def lora(model: Any) -> Any:
@@ -43,4 +45,17 @@ def attention_override(model: Any) -> Any:
 
     clone = model.clone()
     clone.model_options["transformer_options"]["optimized_attention_override"] = soften
+    return clone
+
+
+def disturbed(model: Any, index: int, change: Callable[[int, Tensor], Tensor]) -> Any:
+    """Passes block `index`'s output through `change(step, hidden)`."""
+
+    def disturb(args: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+        options = args["transformer_options"]
+        step = int((options["sample_sigmas"] - options["sigmas"][0]).abs().argmin())
+        return {"img": change(step, extra["original_block"](args)["img"])}
+
+    clone = model.clone()
+    clone.set_model_patch_replace(disturb, "dit", "double_block", index)
     return clone

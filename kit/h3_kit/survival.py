@@ -27,7 +27,6 @@ JOBS = {
     "usual": SHORT,
     "euler": replace(SHORT, sampler="euler"),
     "eight steps": replace(SHORT, sampler="euler", steps=8),
-    "four steps": replace(SHORT, sampler="euler", steps=4),
     "cfg": replace(SHORT, cfg=3.0),
     "image reference": replace(SHORT, conditions=references(("image",))),
     "audio reference": replace(SHORT, conditions=references(("audio",))),

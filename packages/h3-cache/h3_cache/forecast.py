@@ -24,7 +24,6 @@ class ForecastRun:
         self._audits: dict[int, policy.Audit] = {}  # by step: the worst of its conditions
         self._trace: dict[int, float] = {}  # the roughness before each step
         self._skip = False  # one verdict for all of a step's conditions: CFG amplifies any difference between them
-        self._streak = 0
 
     def layer(self, call: Call, proceed: Proceed) -> list[Tensor]:
         condition, step = self._trajectory.condition(call), self._trajectory.step
@@ -48,13 +47,15 @@ class ForecastRun:
         return output
 
     def _begin(self, step: int) -> None:
-        self._streak = self._streak + 1 if step - 1 in self._trajectory.skipped else 0
+        skipped = self._trajectory.skipped
         for condition, history in list(self._histories.items()):
-            if history.steps[-1] < step - 1 - self._streak:  # its prompt has ended, or its context window moved
+            if history.steps[-1] < step - 1 - policy.streak(
+                step, skipped
+            ):  # its prompt has ended, or its context window moved
                 self._histories.pop(condition).drop()
         audits = list(self._audits.values())
         self._trace[step] = policy.roughness(audits) if all(h.finite for h in self._histories.values()) else math.inf
-        verdict = policy.decide(self._settings, self._trajectory.schedule, step, self._streak, self._trace[step])
+        verdict = policy.decide(self._settings, self._trajectory.schedule, step, skipped, self._trace[step])
         if verdict.skip and not any(len(history.steps) > 1 for history in self._histories.values()):
             verdict = TOO_EARLY
         if audits:

@@ -19,6 +19,7 @@ from .hold import HoldRun
 from .settings import OUTSIDE_WINDOW, PLACES, TOO_EARLY, Settings, Verdict
 
 PACK = "h3-cache"
+_REPAY_POINTS = 4
 
 
 def apply_cache(model: Any, settings: Settings, reporter: Reporter) -> Any:
@@ -37,13 +38,15 @@ def apply_cache(model: Any, settings: Settings, reporter: Reporter) -> Any:
     )
 
 
-def cache_bytes(settings: Settings, *, target_rows: int, row_bytes: int) -> int:
+def cache_bytes(settings: Settings, *, target_rows: int, row_bytes: int, **_: int) -> int:
     """The most that is kept for one condition."""
     if settings.reuse_threshold == 0:
         return 0
     if settings.reuse == "hold":
         return target_rows * row_bytes
-    return repayment.kept_bytes(target_rows, settings.max_steps) + history.POINTS * repayment.latent_bytes(target_rows)
+    return repayment.kept_bytes(
+        target_rows, _REPAY_POINTS, settings.max_steps
+    ) + history.POINTS * repayment.latent_bytes(target_rows)
 
 
 @contextmanager
@@ -65,7 +68,7 @@ def _scope(settings: Settings, reporter: Reporter, run: Run) -> Iterator[None]:
 
     store = Store(PLACES[settings.device])
     forecasts = settings.reuse == "forecast"
-    trajectory = Trajectory(run, PACK, store, repay=forecasts)
+    trajectory = Trajectory(run, PACK, store, _REPAY_POINTS if forecasts else None)
     cache = (ForecastRun if forecasts else HoldRun)(settings, trajectory, store, note)
     if trajectory.refusal is None:
         run.add_layer(loop.STACK_CACHE, cache.layer)

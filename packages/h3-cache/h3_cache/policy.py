@@ -1,21 +1,23 @@
 """Which steps to forecast: numbers in, verdict out.
 
-A skip must pass two tests, and `reuse_threshold` scales both. Its cost, from the schedule, must be low: short steps
-are cheap to get wrong. And the audits must show no roughness. Both are ratios, the same at any error scale.
+`reuse_threshold` sets a budget of skips, which is spent as early as the audits allow, because H3's early steps are
+the shortest and cost least to get wrong. The audits are read as ratios, which are the same at any error scale.
 """
 
+import itertools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ._common.schedule import Schedule
 from .settings import NOT_FINITE, TOO_EARLY, Settings, Verdict
 
-# At the default threshold. This cost admits single skips for the first four fifths of the usual schedule, and pairs
-# for its first half. A first skip needs only that nothing looks wrong; a further one needs a smooth stretch.
-_COST, _ROUGHNESS_FIRST, _ROUGHNESS_FURTHER = 2.1, 3.0, 1.5
+# At the default threshold. Each grows with its square root.
+_SKIPS_PER_EVALUATION = 2 / 3  # every other step, between a computed start and a computed end
+_ROUGHNESS_FIRST, _ROUGHNESS_FURTHER = 3.0, 1.5  # a first skip needs no bad sign, and a further one a smooth stretch
+_STREAK_COST = 2.1  # admits pairs in the first half of the usual schedule
 _UNAUDITED = 2.0  # the roughness assumed before the first audit
 # A step that removes more of the remaining noise than this leaves too few steps after it to repay and heal an error.
 _LARGEST_SHARE = 0.2
@@ -60,44 +62,53 @@ def roughness(audits: Sequence[Audit]) -> float:
     return max(map(of_stream, range(len(latest.forecast_errors))))
 
 
-def decide(settings: Settings, schedule: Schedule, step: int, streak: int, found: float) -> Verdict:
-    """Whether to forecast `step`, after `streak` skipped steps and with the roughness `found`."""
-    if forbidden := settings.forbids(step, schedule.steps, streak):
+def streak(step: int, skipped: Collection[int]) -> int:
+    """How many steps in a row were skipped just before `step`."""
+    return next(count for count in itertools.count() if step - 1 - count not in skipped)
+
+
+def decide(settings: Settings, schedule: Schedule, step: int, skipped: Collection[int], found: float) -> Verdict:
+    """Whether to forecast `step`, given the steps `skipped` before it and the roughness `found`."""
+    in_a_row = streak(step, skipped)
+    if forbidden := settings.forbids(step, schedule.steps, in_a_row):
         return forbidden
     if step < 2:
         return TOO_EARLY
     if math.isinf(found):
         return NOT_FINITE
-    # On audio's clock: video's crowds most of the run into sigmas near 1, where errors still change the clip.
-    noise, left = schedule.audio_sigma(step), schedule.audio_sigma(step + 1)
-    if step == schedule.steps - 1 or noise - left > _LARGEST_SHARE * noise:
+    if schedule.noise_removed(step) > _LARGEST_SHARE:
         return Verdict(False, "too few steps would be left to repay the error")
-    length = (noise - left) * schedule.steps / (schedule.audio_sigma(0) - schedule.audio_sigma(schedule.steps))
-    cost = length**2 * growth(streak + 1)  # a longer step has a larger error, and carries it further
-    scale = settings.reuse_threshold / Settings.reuse_threshold
-    most_cost, most_roughness = _COST * scale**0.75, (_ROUGHNESS_FURTHER if streak else _ROUGHNESS_FIRST) * scale**0.5
-    figures = f"cost {cost:.2f} of {most_cost:.2f}, roughness {found:.2f} of {most_roughness:.2f}"
-    if cost > most_cost:
-        return Verdict(False, "a skip would cost more than reuse_threshold allows", figures)
-    if found > most_roughness:
+
+    scale = math.sqrt(settings.reuse_threshold / Settings.reuse_threshold)
+    budget = round(schedule.steps * (1 - 1 / (1 + _SKIPS_PER_EVALUATION * scale)))
+    tolerated = (_ROUGHNESS_FURTHER if in_a_row else _ROUGHNESS_FIRST) * scale
+    figures = f"{len(skipped)} of {budget} skips used, roughness {found:.2f} of {tolerated:.2f}"
+    if len(skipped) >= budget:
+        return Verdict(False, "reuse_threshold allows no more skips", figures)
+    if found > tolerated:
         return Verdict(False, "the audits found the trajectory too rough for reuse_threshold", figures)
+    noise = schedule.audio_sigma
+    length = (noise(step) - noise(step + 1)) / ((noise(0) - noise(schedule.steps)) / schedule.steps)
+    # A longer step has a larger error, and carries it further.
+    if in_a_row and length**2 * growth(in_a_row + 1) > _STREAK_COST * scale:
+        return Verdict(False, "the steps here are too long to skip another in a row", figures)
     return Verdict(True, "forecast", figures)
 
 
-def replay(settings: Settings, schedule: Schedule, trace: Mapping[int, float]) -> int:
-    """How many steps `settings` would skip, given the roughness that a run found before each step."""
-    skipped = streak = 0
+def replay(settings: Settings, schedule: Schedule, trace: Mapping[int, float]) -> list[int]:
+    """The steps that `settings` would skip, given the roughness that a run found before each step."""
+    skipped: list[int] = []
     for step, found in trace.items():
-        streak = streak + 1 if decide(settings, schedule, step, streak, found).skip else 0
-        skipped += bool(streak)
+        if decide(settings, schedule, step, skipped, found).skip:
+            skipped.append(step)
     return skipped
 
 
 def advice(settings: Settings, schedule: Schedule, trace: Mapping[int, float]) -> str:
     """The nearest higher threshold that would have made a difference."""
-    skipped = replay(settings, schedule, trace)
+    skipped = len(replay(settings, schedule, trace))
     for hundredths in range(math.floor(round(settings.reuse_threshold * 100, 6)) + 1, 101):
-        more = replay(replace(settings, reuse_threshold=hundredths / 100), schedule, trace) - skipped
+        more = len(replay(replace(settings, reuse_threshold=hundredths / 100), schedule, trace)) - skipped
         if more > 0:
             return f"At {hundredths / 100:g} this run would have skipped about {more} more step{'s' * (more > 1)}."
     return "A higher reuse_threshold would have skipped no more steps."

@@ -13,14 +13,15 @@ from .forecast import combine
 from .schedule import Schedule
 from .storage import Store
 
-POINTS = 4  # computed steps that a skipped one is interpolated from
-
 
 class Repayment:
     """Works on the sampler's packed latent, `[1, 1, video values + audio values]`, after CFG and masks."""
 
-    def __init__(self, schedule: Schedule, store: Store, video_values: int, audio_gain: Callable[[int], float]) -> None:
-        self._schedule, self._store = schedule, store
+    def __init__(
+        self, schedule: Schedule, store: Store, points: int, video_values: int, audio_gain: Callable[[int], float]
+    ) -> None:
+        """A skipped step is interpolated from the last `points` computed ones."""
+        self._schedule, self._store, self._points = schedule, store, points
         self._video_values, self._audio_gain = video_values, audio_gain
         self._computed: list[int] = []
         self._owed: list[int] = []
@@ -32,7 +33,7 @@ class Repayment:
         self._store.put(("owed", len(self._owed) - 1), velocity)
 
     def computed(self, step: int, velocity: Tensor) -> None:
-        if len(self._computed) == POINTS:
+        if len(self._computed) == self._points:
             self._store.drop(("velocity", self._computed.pop(0)))
         self._computed.append(step)
         self._store.put(("velocity", step), velocity)
@@ -69,6 +70,6 @@ def latent_bytes(target_rows: int) -> int:
     return target_rows * 96 * 4
 
 
-def kept_bytes(target_rows: int, skips_in_a_row: int) -> int:
+def kept_bytes(target_rows: int, points: int, skips_in_a_row: int) -> int:
     """The most that repayment keeps: its velocities and the offset."""
-    return (POINTS + skips_in_a_row + 1) * latent_bytes(target_rows)
+    return (points + skips_in_a_row + 1) * latent_bytes(target_rows)

@@ -40,6 +40,13 @@ class Schedule:
     def audio_sigma(self, step: int) -> float:
         return self.audio_shift * self.time(step) / (1 + (self.audio_shift - 1) * self.time(step))
 
+    def noise_removed(self, step: int) -> float:
+        """The share of the remaining noise that `step` takes away. The last step counts as all of it.
+
+        On audio's clock: video's crowds most of the run into sigmas near 1, where errors still change the clip.
+        """
+        return 1.0 if step >= self.steps - 1 else 1 - self.audio_sigma(step + 1) / self.audio_sigma(step)
+
     def weights(self, known: Sequence[int], step: int) -> list[float]:
         """The polynomial in time through values at the steps `known` is their sum with these weights at `step`."""
         times, at = [self.time(other) for other in known], self.time(step)

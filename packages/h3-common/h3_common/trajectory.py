@@ -24,7 +24,8 @@ _OTHER_CACHES = {"easycache": "EasyCache", "lazycache": "LazyCache", "spectrum":
 class Trajectory:
     """Stands between the sampler and the model. Make it when a run starts."""
 
-    def __init__(self, run: Run, pack: str, store: Store, repay: bool) -> None:
+    def __init__(self, run: Run, pack: str, store: Store, repay_points: int | None) -> None:
+        """With `repay_points` None nothing is repaid, and a noisy sampler is no reason to stand down."""
         self.schedule = run.schedule
         self.refusal = _refusal(run, pack)  # why nothing more may be skipped, once there is a reason
         self.step: int | None = None  # None outside the sampler's calls
@@ -32,10 +33,13 @@ class Trajectory:
         self._seconds: dict[int, float] = {}
         self._conditions: Counter[Hashable] = Counter()
         self._last_conditions: Counter[Hashable] = Counter()
+        self._watch = SamplerWatch(run.schedule, run.video_values)
+        self._applied: Tensor | None = None  # the offset that the latest model call was given
         if self.refusal is None:
-            self._watch = SamplerWatch(run.schedule, run.video_values)
             self._follow(run)
-        self._repayment = Repayment(run.schedule, store, run.video_values, self.audio_gain) if repay else None
+        self._repayment = (
+            Repayment(run.schedule, store, repay_points, run.video_values, self.audio_gain) if repay_points else None
+        )
 
     def condition(self, call: Call) -> Hashable | None:
         """What to key this model call's history on, or None if the call must run stock. Ask once for each call."""
@@ -59,6 +63,10 @@ class Trajectory:
     def audio_gain(self, step: int) -> float:
         schedule = self.schedule
         return host.audio_velocity_gain(schedule.sigmas[step], schedule.video_shift, schedule.audio_shift)
+
+    @property
+    def one_call_a_step(self) -> bool:
+        return not self._watch.irregular
 
     @property
     def repaid(self) -> int:
@@ -86,7 +94,6 @@ class Trajectory:
             result = function(followed, x, sigmas, *args, callback=callback and preview, **kwargs)
             return self._corrected(result, self._offset)
 
-        self._applied: Tensor | None = None  # the offset that the latest model call was given
         run.sampler = copy.copy(run.sampler)
         run.sampler.sampler_function = sample
 

@@ -1,0 +1,195 @@
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from h3_common.patch import declared
+from h3_kit import foreign, host, miniature, weights
+from h3_kit.prefetch import dynamic_vram
+from h3_kit.sampling import Job, blocks_run, conditioning, guider, sample, sample_counted, sample_guider
+from h3_kit.survival import JOBS, SHORT
+
+BOTH = pytest.mark.parametrize("reuse", ["forecast", "hold"])
+
+
+def skipped_steps(model, job=SHORT):
+    counts = []
+    with blocks_run(model) as ran:
+        sample(model, job, lambda step: counts.append(len(ran)))
+    return [step for step, (before, after) in enumerate(zip([0, *counts], counts, strict=False)) if before == after]
+
+
+@pytest.mark.parametrize("name", [miniature.MINIATURE, miniature.HELD_OUT])
+def test_the_defaults_beat_fewer_steps_by_6_db(cached, name):
+    model, job = weights.load(miniature.checkpoint(name)), Job(seed=11)
+    stock = sample(model, job)
+    clip, evaluations = sample_counted(cached(model), job)
+    fewer = sample(model, replace(job, steps=round(evaluations)))
+    assert evaluations <= 14
+    assert all(
+        ours >= theirs + 6 for ours, theirs in zip(clip.decibels_from(stock), fewer.decibels_from(stock), strict=True)
+    )
+
+
+@BOTH
+def test_threshold_0_is_stock(model, cached, shown, reuse):
+    assert sample(cached(model, reuse_threshold=0, reuse=reuse), SHORT).equals(sample(model, SHORT))
+    assert "Evaluated 20 of 20 steps" in shown[-1]
+    assert "No hit: reuse_threshold is 0" in shown[-1]
+
+
+@BOTH
+def test_a_run_without_a_hit_is_stock_and_says_why(model, cached, shown, reuse):
+    assert sample(cached(model, start_percent=0.96, end_percent=0.99, reuse=reuse), SHORT).equals(sample(model, SHORT))
+    assert "No hit: " in shown[-1]
+    assert "outside the window" in shown[-1]
+
+
+def test_four_steps_get_no_hit_and_the_reason(model, cached, shown):
+    assert skipped_steps(cached(model), replace(SHORT, steps=4)) == []
+    assert "too few steps" in shown[-1]
+
+
+def test_holds_window_is_closed_at_both_ends(model, cached, shown):
+    patched = cached(model, reuse="hold", reuse_threshold=1, start_percent=0.5, end_percent=0.7, max_steps=1)
+    assert skipped_steps(patched) == [10, 12, 14]
+    assert "Evaluated 17 of 20 steps: theoretical block-stack speed-up 1.18×" in shown[-1]
+
+
+@pytest.mark.parametrize(("reuse", "power"), [("hold", 0), ("forecast", 1)])
+def test_a_stack_that_the_cache_can_follow_exactly_is_reproduced(model, cached, reuse, power):
+    """Each block adds a constant in place, or for the forecast puts a constant in place of its input."""
+
+    def constant(args, extra):
+        hidden = args["img"]
+        return {"img": hidden.mul_(1 - power).add_(torch.arange(hidden.shape[1]).sin().to(hidden))}
+
+    toy = model.clone()
+    for index in range(12):
+        toy.set_model_patch_replace(constant, "dit", "double_block", index)
+    toy.add_object_patch("diffusion_model.final_layer.adaln_proj.forward", lambda t: t.new_zeros(2, len(t), 128))
+    calls = []
+    counted = cached(toy, reuse=reuse, reuse_threshold=1)
+    counted.set_model_patch_replace(lambda *args: calls.append(1) or constant(*args), "dit", "double_block", 0)
+    assert min(sample(counted, SHORT).decibels_from(sample(toy, SHORT))) > 55
+    assert len(calls) <= 12
+
+
+@BOTH
+def test_a_hit_runs_no_attention_and_streams_no_weights(model, cached, reuse):
+    attentions = []
+    with dynamic_vram(model) as (dynamic, events):
+        options = dynamic.model_options["transformer_options"]
+        options["optimized_attention_override"] = lambda func, *args, **kwargs: (
+            attentions.append(1) or func(*args, **kwargs)
+        )
+        _, evaluations = sample_counted(cached(dynamic, reuse=reuse, reuse_threshold=0.5), SHORT)
+    assert evaluations < 15
+    assert len(attentions) == 12 * evaluations
+    assert events == [(event, index) for index in range(12) for event in ("fetch", "run", "release")] * int(evaluations)
+
+
+@BOTH
+def test_a_residual_that_is_not_finite_is_never_reused(model, cached, shown, reuse):
+    broken = foreign.disturbed(model, 11, lambda step, hidden: hidden * (torch.inf if step == 2 else 1))
+    assert skipped_steps(cached(broken, reuse=reuse, reuse_threshold=1)) == []
+    assert "not finite" in shown[-1]
+
+
+def test_an_erratic_audio_stream_holds_the_cache_back(model, cached):
+    def shake_audio(step, hidden):
+        hidden[4:20] *= 1 + 0.5 * torch.randn(16, 128, generator=torch.Generator().manual_seed(step)).to(hidden)
+        return hidden
+
+    assert len(skipped_steps(cached(model))) >= 6
+    assert skipped_steps(cached(foreign.disturbed(model, 11, shake_audio))) == []
+
+
+def test_conditions_skip_together_under_cfg(model, cached):
+    with blocks_run(model) as ran:
+        skipped = skipped_steps(cached(model), JOBS["cfg"])
+    assert len(skipped) >= 5
+    assert len(ran) == 2 * 12 * (20 - len(skipped))
+
+
+def test_a_prompt_that_changes_mid_run_is_followed(model, cached):
+    def in_two_prompts(sampled):
+        first = conditioning(model, SHORT.prompt, start_percent=0.0, end_percent=0.33)
+        second = conditioning(model, SHORT.prompt._replace(colour="blue"), start_percent=0.33, end_percent=1.0)
+        chosen = guider(sampled, SHORT)
+        chosen.set_conds(first + second)
+        return sample_guider(chosen, SHORT)
+
+    assert min(in_two_prompts(cached(model)).decibels_from(in_two_prompts(model))) > 25
+
+
+def test_what_a_mask_keeps_stays_as_it_was(model, cached):
+    job = JOBS["denoise mask"]
+    clip, evaluations = sample_counted(cached(model), job)
+    assert evaluations <= 15
+    torch.testing.assert_close(clip.video[..., :2], job.start.video[..., :2], atol=1e-4, rtol=0)
+    torch.testing.assert_close(clip.audio[..., :3], job.start.audio[..., :3], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "reason"), [("heun", "once a step"), ("er_sde", "adds noise")])
+def test_it_stands_down_aloud(model, cached, shown, name, reason):
+    assert sample(cached(model), JOBS[name]).equals(sample(model, JOBS[name]))
+    assert "Stood down" in shown[-1]
+    assert reason in shown[-1]
+
+
+def test_the_summary_and_the_verbose_log(model, cached, shown):
+    patched = cached(model, verbose=True)
+    skipped = skipped_steps(patched)
+    *decisions, summary = shown
+    assert [int(re.search(r"step (\d+)", line)[1]) for line in decisions if ": skipped" in line] == skipped
+    assert len(decisions) == 20
+    assert "roughness" in decisions[3]
+    assert f"Evaluated {20 - len(skipped)} of 20 steps" in summary
+    assert re.search(r"error \(median\): video \d+\.\d%, audio \d+\.\d%", summary)
+    assert f"Error repaid for {len(skipped)} of {len(skipped)}" in summary
+    assert re.search(r"saved -?\d+\.\d s", summary)
+    assert "would have skipped" in summary
+
+
+@BOTH
+def test_it_keeps_no_more_than_it_declares(model, cached, shown, reuse):
+    patched = cached(model, reuse=reuse, reuse_threshold=0.3)
+    sample(patched, JOBS["image reference"])
+    most = declared(patched.model_options)["h3-cache"]["cache_bytes"](rows=67, target_rows=48, row_bytes=512)
+    assert most / 2 < float(re.search(r"([\d.]+) KiB kept", shown[-1])[1]) * 1024 <= most
+
+
+def test_cuda_is_refused_for_a_model_on_the_cpu(model, cached):
+    on_cpu = model.clone()
+    on_cpu.load_device = torch.device("cpu")
+    with pytest.raises(ValueError, match="cuda"):
+        cached(on_cpu, device="cuda")
+
+
+def test_the_schema_is_the_contract():
+    inputs = host.pack_node("h3-cache", "H3PacksCache").define_schema().inputs
+    assert [(entry.id, getattr(entry, "default", None)) for entry in inputs] == [
+        ("model", None),
+        ("reuse_threshold", 0.05),
+        ("start_percent", 0.15),
+        ("end_percent", 0.90),
+        ("max_steps", 2),
+        ("device", "auto"),
+        ("verbose", False),
+        ("reuse", "forecast"),
+    ]
+
+
+@pytest.mark.gpu
+@BOTH
+def test_where_the_cache_is_kept_changes_nothing(model, cached, shown, reuse):
+    import comfy.model_management
+
+    pinned = comfy.model_management.TOTAL_PINNED_MEMORY
+    clips = [sample(cached(model, reuse=reuse, reuse_threshold=0.3, device=d), SHORT) for d in ("cuda", "auto", "cpu")]
+    assert clips[0].equals(clips[1])
+    assert clips[0].equals(clips[2])
+    assert ["host memory" in summary for summary in shown] == [False, False, True]
+    assert pinned == comfy.model_management.TOTAL_PINNED_MEMORY

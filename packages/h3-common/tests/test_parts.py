@@ -1,0 +1,89 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+
+from h3_common import host, loop
+from h3_common.attention import override_owner
+from h3_common.detect import require_h3
+from h3_common.fidelity import decibels
+from h3_common.rows import Rows
+from h3_common.schedule import Schedule
+from h3_common.storage import Store
+
+
+@pytest.mark.parametrize(("frames", "height", "width", "ticks"), [(2, 8, 8, 8), (7, 7, 9, 35)])
+def test_rows_are_where_the_hosts_layout_has_them(frames, height, width, ticks):
+    from comfy.ldm.minimax.model import PackedLayout
+
+    refs = [{"kind": "image", "latent_h": 4, "latent_w": 4}, {"kind": "audio", "ref_audio_t": 3}]
+    layout = PackedLayout(5, frames, height + height % 2, width + width % 2, ticks, refs=refs)
+    rows = Rows.of([torch.empty(1, 24, frames, height, width), torch.empty(1, 32, 2, ticks)], (1, 2, 2))
+    theirs = {kind: list(range(start, stop)) for start, stop, kind in layout.segments}
+    indices = torch.arange(layout.seq_len)
+    assert [stream.tolist() for stream in rows.split(indices)] == [theirs["video"], theirs["audio"]]
+    assert rows.target(indices).tolist() == theirs["audio"] + theirs["video"]
+
+
+def test_audios_clock_is_the_hosts():
+    from comfy.ldm.minimax.model import time_shift_sigma
+
+    schedule = Schedule((1.0, 0.9, 0.3, 0.0), video_shift=8.0, audio_shift=2.0)
+    assert [schedule.audio_sigma(i) for i in range(4)] == pytest.approx(
+        [time_shift_sigma(s, 8, 2) for s in schedule.sigmas]
+    )
+
+
+def test_decibels():
+    signal = torch.ones(4)
+    assert decibels(signal, signal * 1.1) == pytest.approx(20)
+    assert decibels(signal, signal) == math.inf
+    assert decibels(signal, signal * math.nan) == -math.inf
+
+
+def test_the_overrides_owner_is_named():
+    assert override_owner({}) is None
+    assert override_owner({"optimized_attention_override": partial(decibels, 1)}) == "h3_common.fidelity.decibels"
+
+
+@pytest.mark.parametrize("connected", [None, "model.safetensors", torch.nn.Linear(1, 1)])
+def test_what_is_not_a_model_is_named(connected):
+    with pytest.raises(TypeError, match=f"H3 MODEL, but got {type(connected).__name__}"):
+        require_h3(connected, "Test")
+
+
+def test_the_malloc_graph_is_closed_before_any_wrapper_allocates(monkeypatch):
+    """Hosts before 0.35 have no graph, and it needs a GPU, so only its closing call is stood in for."""
+    import comfy.model_prefetch
+
+    order = []
+    monkeypatch.setattr(comfy.model_prefetch, "malloc_graph_end", lambda: order.append("closed"), raising=False)
+    options = {"wrappers": {"diffusion_model": {"theirs": [print]}}}
+    loop.install(options, loop.COUNT, print)
+    assert next(iter(options["wrappers"]["diffusion_model"].values())) == []
+    loop.install(options, loop.STACK_CACHE, print)
+    (outermost,) = next(iter(options["wrappers"]["diffusion_model"].values()))
+    outermost(lambda: order.append("the rest"))
+    assert order == ["closed", "the rest"]
+
+
+@pytest.mark.parametrize(
+    ("place", "spare", "spilled"), [("auto", 100, False), ("auto", 99, True), ("model", 0, False), ("cpu", 1000, True)]
+)
+def test_a_tensor_stays_with_the_model_only_while_the_reserve_holds(monkeypatch, place, spare, spilled):
+    monkeypatch.setattr(host, "spare_vram", lambda device: spare)
+    assert Store(place)._stays(torch.empty(4, device="meta"), headroom=100) != spilled
+
+
+@pytest.mark.gpu
+def test_spilled_tensors_come_back_right_and_their_pages_are_released():
+    import comfy.model_management
+
+    before, store = comfy.model_management.TOTAL_PINNED_MEMORY, Store("cpu")
+    for value in range(4):
+        store.put("residual", torch.full((4096, 4096), float(value), device="cuda"))
+        assert (store.get("residual") == value).all()
+    assert before + 4096 * 4096 * 4 == comfy.model_management.TOTAL_PINNED_MEMORY
+    store.close()
+    assert before == comfy.model_management.TOTAL_PINNED_MEMORY
