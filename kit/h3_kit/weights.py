@@ -84,3 +84,11 @@ def load(path: Path, dtype: torch.dtype = torch.float32) -> Any:
     import comfy.sd
 
     return comfy.sd.load_diffusion_model(str(path), model_options={"dtype": dtype})
+
+
+def with_lora(model: Any, path: Path) -> Any:
+    """A clone with the LoRA at `path`, as `LoraLoaderModelOnly` applies it."""
+    import comfy.sd
+    import comfy.utils
+
+    return comfy.sd.load_lora_for_models(model, None, comfy.utils.load_torch_file(str(path)), 1.0, 0.0)[0]

@@ -6,7 +6,13 @@ WEIGHTS = Path(__file__).parent / "weights"
 # Settings are tuned on the first and only checked on the second.
 MINIATURE = "miniature"
 HELD_OUT = "held-out"
+SPEED_STEPS = (4, 8)
 
 
 def checkpoint(name: str = MINIATURE) -> Path:
     return WEIGHTS / f"h3-{name}.safetensors"
+
+
+def speed_lora(steps: int) -> Path:
+    """A LoRA for the first miniature, distilled for that many `euler` steps."""
+    return WEIGHTS / f"h3-miniature-{steps}-step-lora.safetensors"
