@@ -1,0 +1,12 @@
+"""A block-span cache for few-step MiniMax H3 runs."""
+
+from typing import Any
+
+WEB_DIRECTORY = "web"
+
+
+def comfy_entrypoint() -> Any:
+    # Imported here so that the rest of the pack loads without ComfyUI.
+    from .nodes import pack
+
+    return pack()

@@ -1,0 +1,52 @@
+"""The node: schema and wiring."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ._common.extension import CATEGORY, Pack
+from ._common.legacy import Original
+from ._common.report import Reporter
+from .patch import PLACES, PROFILE_NAMES, apply_block_cache
+
+
+class H3PacksBlockCache(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3PacksBlockCache",
+            display_name="H3 Block Cache",
+            category=CATEGORY,
+            description="Speeds up short runs, such as a speed LoRA's 4 or 8 steps, by forecasting the middle blocks "
+            "on some steps. An approximation: listen to the audio, and look at motion and at likeness to references.",
+            inputs=[
+                io.Model.Input("model"),
+                io.Combo.Input(
+                    "profile",
+                    options=list(PROFILE_NAMES),
+                    default="auto",
+                    tooltip="auto recognises a whole 4- or 8-step run. Any other run gets standard, whatever is chosen.",
+                ),
+                io.Combo.Input(
+                    "cache_device",
+                    options=list(PLACES),
+                    default="auto",
+                    tooltip="Where the cache is kept. auto: on the GPU while VRAM allows. cpu: in pinned RAM.",
+                ),
+            ],
+            outputs=[io.Model.Output()],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, profile: str = "auto", cache_device: str = "auto") -> io.NodeOutput:
+        return io.NodeOutput(apply_block_cache(model, profile, cache_device, Reporter.for_node(cls)))
+
+
+ORIGINAL = Original(
+    "TuringUtilsMiniMaxH3BlockCachePatch", sockets=["model"], widgets=["profile", "cache_device"], outputs=1
+)
+
+
+def pack() -> Pack:
+    return Pack([H3PacksBlockCache], {H3PacksBlockCache: ORIGINAL})

@@ -1,0 +1,49 @@
+"""Which blocks to skip, judged from small samples of the hidden state at each block boundary."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .profiles import Profile
+
+_SKETCH_ROWS, _SKETCH_COLUMNS = 48, 128
+_WORTH_A_SWITCH = 0.6  # a new span starts its history afresh, so it must be clearly better
+
+
+def sketch(stream: Tensor) -> Tensor:
+    """`[rows, hidden]` to a few thousand of its values, in fp32. Odd strides do not fall in step with the frames."""
+    rows, columns = stream.shape
+    return stream[:: rows // _SKETCH_ROWS | 1, :: columns // _SKETCH_COLUMNS | 1].to(torch.float32, copy=True).flatten()
+
+
+def widest(profile: Profile, depth: int) -> range:
+    """All that the bounds allow. The first and the last block always run."""
+    low, high = profile.bounds
+    return range(max(1, math.ceil(round(low * depth, 6))), min(depth - 1, math.floor(round(high * depth, 6))))
+
+
+def probe_change(now: Tensor, then: Tensor, start: int) -> Tensor:
+    """The relative L1 change of the residual of the blocks before `start`. Sketches are `[boundaries, values]`."""
+    new, old = now[start] - now[0], then[start] - then[0]
+    return (new - old).abs().sum() / old.abs().sum().clamp(min=1e-30)
+
+
+def unsteadiness(now: Tensor, then: Tensor) -> Tensor:
+    """`[start, stop]`: how much each span's residual changed between two computed steps, against the stack's output."""
+    change = (now - then) / now[-1].norm().clamp(min=1e-30)
+    return torch.cdist(change, change, compute_mode="donot_use_mm_for_euclid_dist").cpu()
+
+
+def steadiest(profile: Profile, current: range, by_stream: Sequence[Tensor]) -> range:
+    """The span to use from now on, given each stream's summed `unsteadiness`. The worse stream decides."""
+    depth = len(by_stream[0]) - 1
+    limits, least = widest(profile, depth), math.ceil(round(profile.least_span * depth, 6))
+    worst = torch.stack([table / table[current.start, current.stop] for table in by_stream]).amax(0).tolist()
+
+    def score(span: range) -> float:
+        return worst[span.start][span.stop] * (len(current) / len(span)) ** 2
+
+    spans = (range(start, stop) for start in limits for stop in range(start + least, limits.stop + 1))
+    return min((span for span in spans if score(span) < _WORTH_A_SWITCH), key=score, default=current)
