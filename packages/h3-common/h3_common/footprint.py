@@ -10,6 +10,7 @@ would pick with that much memory; without, for the hungriest mode that it may pi
 
 import math
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ SUB_QUADRATIC, WHOLE_MATRIX = 1, 2  # of `Sizes.scores`
 UNKNOWN, FUSED = 1, 2  # of `Sizes.override`
 PER_TENSOR, PER_CHANNEL = 1, 2  # of `Sizes.int8`
 _FP32 = 4
+_VECTORS = 18  # of adaLN: six for each of three modalities
 _PROOF_ROWS = 16  # of each segment, that streaming first tries against the host's block
 
 
@@ -104,6 +106,7 @@ class Sizes:
         return pieces.cut(self.rows, *widths, chunk_tokens, spill=spill, scores=bool(self.scores))
 
 
+@lru_cache(maxsize=512)  # a planner asks about the same clip under several reserves
 def peak_bytes(sizes: Sizes, mode: str = "stock", chunk_tokens: int = 8192) -> int:
     """The most that one model call holds at once beyond weights and inputs. `mode` is "stock" or one of MODES."""
     s = sizes
@@ -115,6 +118,11 @@ def peak_bytes(sizes: Sizes, mode: str = "stock", chunk_tokens: int = 8192) -> i
     spill = mode == "ultra_low_vram" and not s.on_cpu
     cut = s.cut(chunk_tokens, spill)
     return int(_lasting(s) + max(_modulated(s, max(_streamed_block(s, cut, spill), _proof(s))), _ending(s, cut.rows)))
+
+
+def timestep_bytes(s: Sizes) -> int:
+    """A block's modulation for one timestep. At sigma 1 the two streams share theirs."""
+    return _VECTORS * s.hidden * (s.itemsize if s.time_dim else _FP32)
 
 
 def _lasting(s: Sizes) -> int:
@@ -134,10 +142,9 @@ def _lasting(s: Sizes) -> int:
 
 
 def _modulated(s: Sizes, block: float) -> float:
-    """A block with its adaLN: six vectors for three modalities, at the timestep of each stream and of references."""
-    outputs = 18 * s.hidden
+    """A block with its adaLN, at the timestep of each stream and of each kind of reference."""
     timesteps = 2 + bool(s.reference_video) + bool(s.reference_audio)
-    return timesteps * outputs * (s.itemsize if s.time_dim else _FP32) + max(block, s.time_dim * outputs * s.cast)
+    return timesteps * timestep_bytes(s) + max(block, s.time_dim * _VECTORS * s.hidden * s.cast)
 
 
 def _ending(s: Sizes, chunk: int) -> float:

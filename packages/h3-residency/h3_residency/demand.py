@@ -49,9 +49,10 @@ class Demand:
         """The peak of one model call. Streaming's `auto` picks its mode by the `free` bytes that it will find."""
         sizes = self._sized(clip)
         peak = self.streaming(free_bytes=free, **vars(sizes)) if self.streaming else footprint.peak_bytes(sizes)
+        first_step = peak - footprint.timestep_bytes(sizes)  # the smallest call of a run
         # Just before the call, the host casts the latent to the compute type.
         cast = clip.video * sizes.patch * sizes.itemsize * (sizes.itemsize < 4)
-        return max(math.ceil(ALLOWANCE * peak), peak + cast)
+        return max(math.ceil(ALLOWANCE * first_step), peak + cast)
 
     def expected_mode(self, clip: Clip, free: int) -> str:
         """The declaration answers in bytes only, so `auto` is taken to mean the mode that is nearest to them."""

@@ -1,9 +1,10 @@
 """Whether a clip fits, and what would make it. Numbers in, verdict out."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 from ._common.footprint import MODES
@@ -97,15 +98,16 @@ class Plan:
     def longest(self) -> int | None:
         """The most frames that fit at this resolution, or None if no length does."""
 
-        def too_long(frames: int) -> bool:
-            return not replace(self, clip=self.clip.lasting(frames)).budget().fits
+        @cache
+        def at(frames: int) -> Budget:
+            return replace(self, clip=self.clip.lasting(frames)).budget()
 
-        # The host frees more for a longer clip, so a short one can fail where a long one fits. Start from a fit.
-        shorter = max(0, bisect_left(LENGTHS, self.clip.frames + 1) - 1)
-        for start in (shorter, 0):
-            if not too_long(LENGTHS[start]):
-                return LENGTHS[bisect_left(LENGTHS, True, lo=start, key=too_long) - 1]
-        return None
+        # The host frees more for a longer clip, so a short one can fail where a long one fits. Both the need and the
+        # room grow with the length: below one that fails, skip all that need more than even it had.
+        end = len(LENGTHS)
+        while end and not (last := at(LENGTHS[end - 1])).fits:
+            end = bisect_right(LENGTHS, last.room, hi=end - 1, key=lambda frames: at(frames).need)
+        return LENGTHS[end - 1] if end else None
 
     def smallest_change(self) -> Change | None:
         """For a clip that does not fit. None if nothing does at this resolution."""
@@ -144,13 +146,13 @@ class Plan:
         sampler = demand.sampler_bytes(clip)
         free = room - sampler - reserve - card.inference_floor - passing
         activations = demand.activation_bytes(clip, free)
-        cache, place = demand.cache_bytes(clip)
+        cached, place = demand.cache_bytes(clip)
         on_cpu = demand.sizes.on_cpu
-        bound = cache if on_cpu or place == "model" else 0
+        bound = cached if on_cpu or place == "model" else 0
         # The room to stream counts even when all weights are in: reserving the need may be what pushes some out.
         need = activations + sampler + bound + card.streaming_room + (0 if on_cpu else SLACK)
         # A cache in `auto` stays on the device only while the reserve holds, and else goes to host memory.
-        kept = cache if place == "auto" and not on_cpu and cache <= free - activations else bound
+        kept = cached if place == "auto" and not on_cpu and cached <= free - activations else bound
         resident = loaded
         if card.dynamic:  # aimdo keeps its headroom free beyond what torch has allocated
             resident = min(card.weights, max(0, room - reserve - activations - sampler - kept))

@@ -1,6 +1,7 @@
 """From the node's inputs to its report. The report's format is public: fields may be added, never changed."""
 
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import comfy.model_management
@@ -8,13 +9,46 @@ import comfy.model_management
 from . import gate, telemetry
 from ._common import footprint
 from ._common.detect import require_h3
+from ._common.report import size
 from .clip import Clip
 from .demand import STOCK, Demand
-from .fit import AUTO, PRESET_GIB, STRATEGIES, Card, Plan
+from .fit import AUTO, PRESET_GIB, STRATEGIES, Budget, Card, Plan
 from .policy import FIXED, GIB, REPORT_ONLY, Policy
 
 FORMAT = "h3_packs.residency_report.v1"
 _FALLBACK = "balanced"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    frames: int | None = None
+    text_rows: int | None = None
+    reference_rows: int | None = None
+    audio_rows: int | None = None
+    video_rows: int | None = None
+    memory_mode: str | None = None
+    expected_mode: str | None = None
+    chunk_tokens: int | None = None
+    sampler_bytes: int | None = None
+    cache_place: str | None = None
+    reason: str | None = None  # why there is none
+
+
+@dataclass(frozen=True)
+class Fit:
+    fits: bool | None = None
+    memory: str | None = None
+    total_bytes: int | None = None
+    used_by_others_bytes: int | None = None
+    reserve_in_force_bytes: int | None = None
+    need_bytes: int | None = None
+    room_bytes: int | None = None
+    weights_bytes: int | None = None
+    resident_weights_bytes: int | None = None
+    cache_on_device_bytes: int | None = None
+    longest_frames: int | None = None
+    smallest_change: dict[str, Any] | None = None
+    reason: str | None = None  # why there is no verdict
 
 
 def plan(
@@ -24,13 +58,8 @@ def plan(
         raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}.")
     if model is not None:
         require_h3(model, title)
-    if clip is not None and not hasattr(clip, "patcher"):
-        raise TypeError(
-            f"{title} needs a CLIP at clip, but got {type(clip).__name__}. Connect a text encoder, or none."
-        )
-    state = telemetry.snapshot(
-        comfy.model_management.get_torch_device() if model is None else model.load_device, model, clip
-    )
+    device = comfy.model_management.get_torch_device() if model is None else model.load_device
+    state = telemetry.snapshot(device, model, clip)
 
     inputs = {"model": model, "latent": latent, "conditioning": conditioning}
     missing = [name for name, given in inputs.items() if given is None]
@@ -67,7 +96,7 @@ def plan(
 
 def _no_prediction(reason: str) -> dict[str, Any]:
     figures = ("rows", "predicted_activation_bytes", "predicted_cache_bytes", "needed_reserve_gib")
-    return dict.fromkeys(figures) | {"prediction": {"reason": reason}, "fit": {"fits": None, "reason": reason}}
+    return dict.fromkeys(figures) | {"prediction": asdict(Prediction(reason=reason)), "fit": asdict(Fit(reason=reason))}
 
 
 def _unlimited() -> Card:
@@ -78,47 +107,46 @@ def _unlimited() -> Card:
 def _prediction(planned: Plan, known: bool) -> dict[str, Any]:
     clip, demand, budget = planned.clip, planned.demand, planned.budget()
     cache, place = demand.cache_bytes(clip)
-    unread = {"fits": None, "need_bytes": budget.need, "room_bytes": None, "reason": "the device's memory is unknown"}
+    prediction = Prediction(
+        frames=clip.frames,
+        text_rows=clip.text,
+        reference_rows=clip.reference_video + clip.reference_audio,
+        audio_rows=clip.audio,
+        video_rows=clip.video,
+        memory_mode=demand.memory_mode,
+        expected_mode=demand.expected_mode(clip, budget.free_for_streaming),
+        chunk_tokens=demand.chunk_tokens,
+        sampler_bytes=budget.sampler,
+        cache_place=place,
+    )
+    unread = Fit(need_bytes=budget.need, reason="the device's memory cannot be read")
     return {
         "rows": clip.rows,
         "predicted_activation_bytes": budget.activations,
         "predicted_cache_bytes": cache,
         "needed_reserve_gib": planned.needed_reserve() / GIB,
-        "prediction": {
-            "frames": clip.frames,
-            "text_rows": clip.text,
-            "reference_rows": clip.reference_video + clip.reference_audio,
-            "audio_rows": clip.audio,
-            "video_rows": clip.video,
-            "memory_mode": demand.memory_mode,
-            "expected_mode": demand.expected_mode(clip, budget.free_for_streaming),
-            "chunk_tokens": demand.chunk_tokens,
-            "sampler_bytes": budget.sampler,
-            "cache_place": place,
-            "reason": None,
-        },
-        "fit": _fit(planned) if known else unread,
+        "prediction": asdict(prediction),
+        "fit": asdict(_fit(planned, budget) if known else unread),
     }
 
 
-def _fit(planned: Plan) -> dict[str, Any]:
-    card, budget = planned.card, planned.budget()
+def _fit(planned: Plan, budget: Budget) -> Fit:
+    card = planned.card
     change = None if budget.fits else planned.smallest_change()
-    return {
-        "fits": budget.fits,
-        "memory": "RAM" if planned.demand.sizes.on_cpu else "VRAM",
-        "total_bytes": card.total,
-        "used_by_others_bytes": card.total - card.available,
-        "reserve_in_force_bytes": budget.reserve,
-        "need_bytes": budget.need,
-        "room_bytes": budget.room,
-        "weights_bytes": card.weights,
-        "resident_weights_bytes": budget.resident,
-        "cache_on_device_bytes": budget.cache,
-        "longest_frames": planned.longest(),
-        "smallest_change": change and change._asdict(),
-        "reason": None,
-    }
+    return Fit(
+        fits=budget.fits,
+        memory="RAM" if planned.demand.sizes.on_cpu else "VRAM",
+        total_bytes=card.total,
+        used_by_others_bytes=card.total - card.available,
+        reserve_in_force_bytes=budget.reserve,
+        need_bytes=budget.need,
+        room_bytes=budget.room,
+        weights_bytes=card.weights,
+        resident_weights_bytes=budget.resident,
+        cache_on_device_bytes=budget.cache,
+        longest_frames=planned.longest(),
+        smallest_change=change._asdict() if change else None,
+    )
 
 
 def _caveats(planned: Plan, mode: str) -> Iterator[str]:
@@ -131,5 +159,9 @@ def _caveats(planned: Plan, mode: str) -> Iterator[str]:
         yield "At this length ComfyUI's own block crosses the 32-bit limits of GPU kernels: use low_vram."
     if demand.cache:
         yield "The cache figure is for one condition. CFG above 1 doubles it."
-    if planned.strategy == AUTO and planned.card.dynamic:
+    card, budget = planned.card, planned.budget()
+    if not card.dynamic and budget.resident < card.weights and card.host_estimate(planned.clip) > budget.need:
+        estimate = size(card.host_estimate(planned.clip))
+        yield f"ComfyUI itself keeps weights out of {estimate} for this clip, on top of any reserve."
+    if planned.strategy == AUTO and card.dynamic:
         yield "Under Dynamic VRAM a reserve stays free on top of the activations: faster keeps more weights resident."

@@ -74,15 +74,19 @@ def weights(patcher: Any) -> dict[str, Any]:
 
 
 def snapshot(device: torch.device, model: Any, clip: Any) -> dict[str, Any]:
-    connected = {"model": model, "clip": None if clip is None else clip.patcher}
-    ours = [patcher.model for patcher in connected.values() if patcher is not None]
+    encoder = clip.patcher if hasattr(clip, "patcher") else None  # one that calls a service has no weights here
+    no_encoder = (
+        "clip is not connected" if clip is None else f"a {type(clip).__name__} has no weights that ComfyUI loads"
+    )
+    ours = [patcher.model for patcher in (model, encoder) if patcher is not None]
     return {
         "device": {"name": str(device), **vram(device)},
         "host_ram": ram(),
         "host_commit": commit(),
         "host_reserve_bytes": int(management.extra_reserved_memory()),
         "aimdo": aimdo(),
-        **{name: _connected(name, patcher) for name, patcher in connected.items()},
+        "model": _connected(model, "model is not connected"),
+        "clip": _connected(encoder, no_encoder),
         "other_models": [weights(patcher) for patcher in _loaded() if patcher.model not in ours],
     }
 
@@ -137,11 +141,11 @@ def _unread(reason: str) -> Memory:
     return Memory(total_bytes=None, free_bytes=None, reason=reason)
 
 
-def _connected(name: str, patcher: Any) -> dict[str, Any]:
+def _connected(patcher: Any, absence: str) -> dict[str, Any]:
     if patcher is not None:
         return weights(patcher) | {"reason": None}
     unknown = ("class", "load_device", "offload_device", "total_bytes", "loaded_bytes", "lowvram_patches", "dynamic")
-    return dict.fromkeys(unknown) | {"reason": f"{name} is not connected"}
+    return dict.fromkeys(unknown) | {"reason": absence}
 
 
 def _loaded() -> list[Any]:
