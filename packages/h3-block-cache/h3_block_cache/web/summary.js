@@ -31,8 +31,8 @@ const element = (tag, properties) => Object.assign(document.createElement(tag), 
 
 /** The lines of `text`, with the rows of a Markdown table set in columns. */
 function aligned(text) {
-  // No line breaks between a figure and its unit, or between a shade and its label.
-  const glued = text.replace(new RegExp(`(?<=\\d) (?=(s|dB|[KMG]iB)\\b)|(?<=${SHADE}) `, "g"), "\u00a0");
+  // No line breaks between a figure and its unit, or inside an entry of a bar's legend.
+  const glued = text.replace(new RegExp(`(?<=\\d) (?=(s|dB|[KMG]iB)\\b)|(?<=${SHADE}( \\w+)?) `, "g"), "\u00a0");
   const lines = glued.split("\n").filter((line) => !/^\|[-:| ]+\|$/.test(line));
   const cells = (line) => line.split("|").slice(1, -1).map((cell) => cell.trim());
   const isRow = (line) => /^\| .* \|$/.test(line);
