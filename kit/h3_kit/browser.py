@@ -43,6 +43,29 @@ class FrontEnd:
     def open(self, workflow: dict[str, Any]) -> None:
         self.page.evaluate("workflow => app.loadGraphData(workflow).then(() => {})", workflow)
 
+    def open_template(self, name: str) -> None:
+        """By its card in the template list."""
+        self.page.get_by_role("button", name="Templates").click()
+        self.page.get_by_role("dialog").get_by_placeholder("Search").first.fill(name)
+        self.page.get_by_test_id(f"template-workflow-{name}").click()
+        self.page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
+
+    def help(self, node_type: str) -> Locator:
+        """Add a node of that type to the graph, and open its help."""
+        self.page.evaluate(
+            """type => {
+                const node = app.rootGraph.add(LiteGraph.createNode(type));
+                app.canvas.centerOnNode(node);
+                app.canvas.selectItems([node]);
+            }""",
+            node_type,
+        )
+        self.page.get_by_test_id("info-button").click()
+        return self.page.locator(".node-help-content")
+
+    def close_panel(self) -> None:
+        self.page.get_by_test_id("properties-panel").get_by_role("button", name="Toggle properties panel").click()
+
     def prompt(self) -> dict[str, Any]:
         """The open workflow in API format, as Run would send it."""
         return self.page.evaluate("async () => (await app.graphToPrompt()).output")
@@ -88,7 +111,7 @@ def front_end(server: Server) -> Iterator[FrontEnd]:
             viewport={"width": 1600, "height": 1000},
             locale="en-US",
             reduced_motion="reduce",
-            permissions=["clipboard-read"],
+            permissions=["clipboard-read", "clipboard-write"],
         )
         page.set_default_timeout(90_000)
         page.route(lambda url: not url.startswith(f"{server.url}/"), lambda route: route.abort())

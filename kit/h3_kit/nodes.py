@@ -1,5 +1,6 @@
 """Nodes for the demo and the server tests: stand-ins for the text encoder and the VAEs, and instruments."""
 
+import math
 import uuid
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,10 @@ class H3KitMeter(io.ComfyNode):
             outputs=[io.Guider.Output()],
             is_dev_only=True,
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> float:
+        return math.nan  # never equal to the last: a reading needs a run
 
     @classmethod
     def execute(cls, guider: Any, memory: bool) -> io.NodeOutput:

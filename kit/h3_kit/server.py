@@ -43,6 +43,8 @@ class Outcome:
 
     ending: str = ""  # "success", "error" or "interrupted"
     error: str = ""
+    prompt_id: str = ""
+    reused: list[str] = field(default_factory=list)  # nodes whose outputs the server still had
     texts: dict[str, str] = field(default_factory=dict)  # the last that each node showed
     outputs: dict[str, dict[str, Any]] = field(default_factory=dict)  # by node
     readings: list[dict[str, Any]] = field(default_factory=list)  # one for each metered run
@@ -75,6 +77,7 @@ class Server:
                 answer = self.request("/prompt", {"prompt": prompt, "client_id": client})
                 if not answer.ok or answer.json()["node_errors"]:
                     raise ServerError(f"ComfyUI refused the prompt (HTTP {answer.status_code}): {answer.text}")
+                outcome.prompt_id = answer.json()["prompt_id"]
                 while not outcome.ending:
                     _take(events.recv(), outcome, on_step)
         except (websocket.WebSocketException, ConnectionError, requests.ConnectionError):
@@ -111,6 +114,8 @@ def _take(message: str | bytes, outcome: Outcome, on_step: Callable[[int, int], 
         on_step(data["value"], data["max"])
     elif kind == "executed":
         outcome.outputs[data["node"]] = data["output"]
+    elif kind == "execution_cached":
+        outcome.reused = data["nodes"]
     elif kind == READING:
         outcome.readings.append(data)
     elif kind in ("execution_success", "execution_error", "execution_interrupted"):
@@ -138,6 +143,7 @@ def running(
         command = [sys.executable, str(main), *host.device_flags(), "--listen", _LOOPBACK, "--port", str(port)]
         # The default database is a file in the checkout, which a second server would find locked.
         command += ["--base-directory", folder, "--database-url", "sqlite:///:memory:", "--disable-api-nodes"]
+        command += ["--cache-classic"]  # keeps the last prompt's outputs only, so that memory does not grow by design
         with subprocess.Popen(
             command, cwd=base, stdin=subprocess.PIPE, stdout=sink, stderr=sink, start_new_session=True
         ) as process:

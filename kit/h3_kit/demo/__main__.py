@@ -75,8 +75,10 @@ def tour(running: server.Server, checkpoint: Checkpoint, graph: Graph, out: Path
     )
     report.say(
         "An evaluation is one pass through all blocks. dB is the signal-to-error ratio of the final latent against "
-        "stock: higher is closer, and 6 dB halves the error."
+        "stock: higher is closer, and 6 dB halves the error. Seconds are one run's, so small differences are noise."
     )
+    if checkpoint.hidden > _WIDEST_MINIATURE and stats["devices"][0]["type"] == "cpu":
+        report.say("ComfyUI found no GPU, so a model of this size will take many hours. Ctrl+C stops.")
     Tour(running, graph, decodable, out, report).run()
 
 

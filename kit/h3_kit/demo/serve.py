@@ -2,9 +2,8 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from .. import server
 from ..workflows.shrink import EXAMPLES, shrink_workflow
@@ -14,17 +13,20 @@ SOURCE = "h3-miniature"  # its entry in the template list
 FIRST = "h3-cache"
 
 
-@contextmanager
-def templates(size: Size) -> Iterator[Path]:
-    """A custom node folder with no nodes, only the examples on the miniature."""
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, SOURCE)
-        (folder / "example_workflows").mkdir(parents=True)
-        (folder / "__init__.py").write_text("NODE_CLASS_MAPPINGS = {}\n")
-        for name, path in EXAMPLES.items():
-            workflow = shrink_workflow(json.loads(path.read_bytes()), size)
-            (folder / "example_workflows" / f"miniature-{name}.json").write_text(json.dumps(workflow))
-        yield folder
+def templates(folder: Path, workflows: dict[str, Any]) -> Path:
+    """Make `folder` a custom node folder with no nodes, whose workflows ComfyUI lists as templates."""
+    (folder / "example_workflows").mkdir(parents=True)
+    (folder / "__init__.py").write_text("NODE_CLASS_MAPPINGS = {}\n")
+    for name, workflow in workflows.items():
+        (folder / "example_workflows" / f"{name}.json").write_text(json.dumps(workflow))
+    return folder
+
+
+def miniature_templates(parent: Path, size: Size) -> Path:
+    examples = {
+        f"miniature-{name}": shrink_workflow(json.loads(path.read_bytes()), size) for name, path in EXAMPLES.items()
+    }
+    return templates(parent / SOURCE, examples)
 
 
 def address(running: server.Server) -> str:
@@ -33,7 +35,10 @@ def address(running: server.Server) -> str:
 
 
 def serve(size: Size, checkpoints: list[Path], out: Path) -> None:
-    with templates(size) as folder, server.running(out / "server.log", checkpoints, [folder], out) as running:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        server.running(out / "server.log", checkpoints, [miniature_templates(Path(scratch), size)], out) as running,
+    ):
         print(f"Open {address(running)} and press Run.")
         print(f"The other examples are under Templates, {SOURCE}. Clips go to {out}. Ctrl+C stops.", flush=True)
         running.process.wait()

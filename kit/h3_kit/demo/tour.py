@@ -34,10 +34,13 @@ class Tour:
         # The first step of a server pays for loading and for warming up, which must not count against stock.
         self._sample("loading the model", replace(self.graph, steps=1).prompt())
         stock = self.cache()
-
-        self.strict(stock)
-
-        (self.out / "report.md").write_text(self.report.markdown, encoding="utf-8")
+        try:
+            self.block_cache()
+            self.memory()
+            self.strict(stock)
+            self.together(stock)
+        finally:  # with real weights, the scenes that did finish have taken minutes
+            (self.out / "report.md").write_text(self.report.markdown, encoding="utf-8")
 
     def cache(self) -> Take:
         self.report.heading(f"h3-cache: {self.graph.steps} steps for the price of fewer")
@@ -85,7 +88,9 @@ class Tour:
     def together(self, stock: Take) -> None:
         self.report.heading("Together: cache, low VRAM, strict attention and a VRAM policy on one model")
         packs = ("h3-cache", "h3-attn-chunk", "h3-strict-backend", "h3-residency")
-        found = self._sample("four packs", replace(self.graph, packs=packs).prompt())
+        prompt = replace(self.graph, packs=packs).prompt()
+        prompt["h3-attn-chunk"]["inputs"]["memory_mode"] = "auto"
+        found = self._sample("four packs", prompt)
         self._table({_STOCK: stock, "four packs": found})
 
     def _against_fewer_steps(
@@ -93,7 +98,7 @@ class Tour:
     ) -> dict[str, Take]:
         takes = {_STOCK: self._sample(_STOCK, graph.prompt(), films[0])}
         takes[pack] = cached = self._sample(pack, replace(graph, packs=(pack,)).prompt(), films[1])
-        if (steps := round(cached.evaluations)) < graph.steps:
+        if (steps := math.ceil(cached.evaluations)) < graph.steps:  # rounded in stock's favour
             label = f"stock, {steps} steps"
             takes[label] = self._sample(label, replace(graph, steps=steps).prompt(), films[2])
         self._table(takes)

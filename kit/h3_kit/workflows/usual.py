@@ -23,7 +23,7 @@ def node(class_type: str, **inputs: Any) -> dict[str, Any]:
     return {"class_type": class_type, "inputs": inputs}
 
 
-# Each pack's model node as it is first added, by the id that it has in the graph.
+# Each pack's model node, by the id that it has in the graph. All at their defaults, but for the memory mode.
 PATCHES = {
     "h3-cache": node(
         "H3PacksCache",
