@@ -48,16 +48,22 @@ def prefetched(block: Any, device: torch.device) -> Iterator[None]:
         prefetch_queue_pop(queue, device, None)
 
 
-def leave_malloc_graph() -> None:
-    """Close the allocation recording that hosts from 0.35 open around a model call, before anything is in it.
+@contextmanager
+def without_malloc_graph() -> Iterator[None]:
+    """Turn off, with the host's own switch, the recording of allocations that hosts from 0.35 make of a model call.
 
-    A recorded step that allocates differently, or keeps a tensor, can crash the process. The host's later
-    calls for this step find the graph inactive and do nothing.
+    A recorded step that allocates differently, or keeps a tensor, can crash the process, and pausing is not enough.
     """
-    import comfy.model_prefetch
+    from comfy.cli_args import args
 
-    if hasattr(comfy.model_prefetch, "malloc_graph_end"):
-        comfy.model_prefetch.malloc_graph_end()
+    if not hasattr(args, "disable_comfy_compiler"):
+        yield
+        return
+    before, args.disable_comfy_compiler = args.disable_comfy_compiler, True
+    try:
+        yield
+    finally:
+        args.disable_comfy_compiler = before
 
 
 def attention_function(name: str) -> Any | None:
@@ -180,6 +186,13 @@ def clones_v() -> bool:
     from comfy.ldm.minimax.model import Attention
 
     return "clone" in Attention.forward.__code__.co_names
+
+
+def rescales_audio() -> bool:
+    """Whether the model takes audio off the video's schedule, in a copy, as it does from 0.31."""
+    from comfy.ldm.minimax import model
+
+    return not hasattr(model, "time_shift_slope")
 
 
 def keyframe_rows(keyframe: dict[str, Any], frame_rows: int) -> tuple[int, int]:

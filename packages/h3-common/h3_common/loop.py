@@ -40,17 +40,10 @@ Layer = Callable[[Call, Proceed], list[Tensor]]  # returns the model's output
 def install(options: host.Options, rank: int, layer: Layer) -> None:
     """Add a layer to a run's own options. Whichever pack comes last provides the one loop that runs them all."""
     options[LAYERS_KEY] = (*options.get(LAYERS_KEY, ()), (rank, layer))
-    wrappers = options.setdefault("wrappers", {})
-    first, last = f"{LAYERS_KEY}.first", f"{LAYERS_KEY}.last"
-    others = {key: found for key, found in wrappers.get("diffusion_model", {}).items() if key not in (first, last)}
-    allocates = any(rank != COUNT for rank, _ in options[LAYERS_KEY])
-    # Ours is innermost, to see the slots as foreign wrappers leave them.
-    wrappers["diffusion_model"] = {first: [_unrecorded] if allocates else [], **others, last: [_model_call]}
-
-
-def _unrecorded(executor: Any, *args: Any, **kwargs: Any) -> Any:
-    host.leave_malloc_graph()
-    return executor(*args, **kwargs)
+    wrappers = options.setdefault("wrappers", {}).setdefault("diffusion_model", {})
+    # Ours goes last, and so innermost, to see the slots as foreign wrappers leave them.
+    wrappers.pop(LAYERS_KEY, None)
+    wrappers[LAYERS_KEY] = [_model_call]
 
 
 def _model_call(

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ class Run:
     schedule: Schedule
     sampler: Any  # a pack may put another in its place
     video_values: int  # in the sampler's packed latent, where audio's follow them
+    _exits: ExitStack
 
     @property
     def net(self) -> Any:
@@ -39,6 +40,8 @@ class Run:
 
     def add_layer(self, rank: int, layer: loop.Layer) -> None:
         loop.install(self.options, rank, layer)
+        if rank != loop.COUNT:  # which allocates nothing, and must not slow the run that it times
+            self._exits.enter_context(host.without_malloc_graph())
 
 
 Scope = Callable[[Run], AbstractContextManager[Any]]  # makes a run's state, and drops it on any exit
@@ -95,8 +98,10 @@ def _scoped(
     try:
         shifts = host.sigma_shifts(guider.model_patcher.model.diffusion_model, own["transformer_options"])
         video_values = math.prod((kwargs.get("latent_shapes") or [noise.shape])[0])
-        run = Run(guider.model_patcher, own, Schedule(tuple(sigmas.tolist()), *shifts), sampler, video_values)
-        with scope(run):
+        schedule = Schedule(tuple(sigmas.tolist()), *shifts)
+        with ExitStack() as exits:
+            run = Run(guider.model_patcher, own, schedule, sampler, video_values, exits)
+            exits.enter_context(scope(run))
             return executor(noise, latent_image, run.sampler, sigmas, *args, **kwargs)
     finally:
         guider.model_options = outer_options

@@ -150,3 +150,19 @@ def test_a_pack_of_another_protocol_is_refused_by_name(model):
     newer.model_options[patch.PACKS_KEY] = {"h3-future": {"protocol": patch.PROTOCOL + 1}}
     with pytest.raises(RuntimeError, match=r"h3-future\. Update h3-today"):
         with_layer(newer, loop.VERIFY, passing, "h3-today")
+
+
+@pytest.mark.parametrize(("rank", "off"), [(loop.STACK_CACHE, True), (loop.LOW_MEMORY, True), (loop.COUNT, False)])
+def test_the_malloc_graph_is_off_for_a_patched_run_and_on_again_after_an_error(model, monkeypatch, rank, off):
+    from comfy.cli_args import args
+
+    monkeypatch.setattr(args, "disable_comfy_compiler", False, raising=False)  # the flag of hosts from 0.35
+    seen = []
+
+    def fail(*_):
+        seen.append(args.disable_comfy_compiler)
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        sample(with_layer(model, rank, fail), ONE_STEP)
+    assert (seen, args.disable_comfy_compiler) == ([off], False)

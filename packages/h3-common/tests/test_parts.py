@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from h3_common import host, loop
+from h3_common import host
 from h3_common.attention import override_owner
 from h3_common.detect import require_h3
 from h3_common.fidelity import decibels
@@ -51,21 +51,6 @@ def test_the_overrides_owner_is_named():
 def test_what_is_not_a_model_is_named(connected):
     with pytest.raises(TypeError, match=f"H3 MODEL, but got {type(connected).__name__}"):
         require_h3(connected, "Test")
-
-
-def test_the_malloc_graph_is_closed_before_any_wrapper_allocates(monkeypatch):
-    """Hosts before 0.35 have no graph, and it needs a GPU, so only its closing call is stood in for."""
-    import comfy.model_prefetch
-
-    order = []
-    monkeypatch.setattr(comfy.model_prefetch, "malloc_graph_end", lambda: order.append("closed"), raising=False)
-    options = {"wrappers": {"diffusion_model": {"theirs": [print]}}}
-    loop.install(options, loop.COUNT, print)
-    assert next(iter(options["wrappers"]["diffusion_model"].values())) == []
-    loop.install(options, loop.STACK_CACHE, print)
-    (outermost,) = next(iter(options["wrappers"]["diffusion_model"].values()))
-    outermost(lambda: order.append("the rest"))
-    assert order == ["closed", "the rest"]
 
 
 @pytest.mark.parametrize(
