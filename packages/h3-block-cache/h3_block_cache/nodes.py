@@ -25,7 +25,7 @@ class H3PacksBlockCache(io.ComfyNode):
                     "profile",
                     options=list(PROFILE_NAMES),
                     default="auto",
-                    tooltip="auto recognises a whole 4- or 8-step run. Any other run gets standard, whatever is chosen.",
+                    tooltip="auto recognises a whole 4- or 8-step run. Any other run gets standard.",
                 ),
                 io.Combo.Input(
                     "cache_device",

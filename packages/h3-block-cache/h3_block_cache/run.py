@@ -100,7 +100,7 @@ class SpanRun:
         for stream, now, then in zip(STREAMS, sketches, history.sketches, strict=True):
             change = float(span.probe_change(now, then, self.span.start))
             if not change <= self._profile.probe_limit:
-                self.miss = f"the probe's {stream} changed by {change:.2f} at step {step}, over the limit of {self._profile.probe_limit}"
+                self.miss = f"the probe's {stream} changed by {change:.2f} at step {step}, over the profile's limit"
                 return False
         return True
 

@@ -38,7 +38,8 @@ class History:
 
     def forecast(self, step: int) -> list[Tensor]:
         """Video's and audio's velocity, in fp32."""
-        return [torch.lerp(*self._fits(stream, step)[1:], bend) for stream, bend in enumerate(self._bend)]
+        fits = (self._fits(stream, step) for stream in range(len(STREAMS)))
+        return [torch.lerp(line, parabola, bend) for (_, line, parabola), bend in zip(fits, self._bend, strict=True)]
 
     def add(self, step: int, velocities: Sequence[Tensor]) -> Audit | None:
         """Keep a computed step, and say how the forecast would have done, once there could be one."""

@@ -39,7 +39,7 @@ class H3PacksCache(io.ComfyNode):
                     min=0.0,
                     max=1.0,
                     step=0.01,
-                    tooltip="No step is skipped before this share of the run. Raise it if composition or motion changes.",
+                    tooltip="No skips before this share of the run. Raise it if composition or motion changes.",
                 ),
                 io.Float.Input(
                     "end_percent",
@@ -47,7 +47,7 @@ class H3PacksCache(io.ComfyNode):
                     min=0.0,
                     max=1.0,
                     step=0.01,
-                    tooltip="No step is skipped after this share of the run. Lower it if speech or fine detail suffers.",
+                    tooltip="No skips after this share of the run. Lower it if speech or fine detail suffers.",
                 ),
                 io.Int.Input(
                     "max_steps", default=DEFAULTS.max_steps, min=1, max=10, tooltip="The most steps skipped in a row."

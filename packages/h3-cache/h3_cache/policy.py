@@ -16,7 +16,7 @@ from .settings import NOT_FINITE, TOO_EARLY, Settings, Verdict
 
 # At the default threshold. Each grows with its square root.
 _SKIPS_PER_EVALUATION = 2 / 3  # every other step, between a computed start and a computed end
-_ROUGHNESS_FIRST, _ROUGHNESS_FURTHER = 3.0, 1.5  # a first skip needs no bad sign, and a further one a smooth stretch
+_ROUGHNESS_FIRST, _ROUGHNESS_FURTHER = 4.0, 1.5  # a first skip needs no bad sign, and a further one a smooth stretch
 _STREAK_COST = 2.1  # admits pairs in the first half of the usual schedule
 _UNAUDITED = 2.0  # the roughness assumed before the first audit
 # A step that removes more of the remaining noise than this leaves too few steps after it to repay and heal an error.

@@ -33,7 +33,7 @@ def test_an_ordinary_run_skips_every_other_step():
 
 
 def test_a_rough_run_skips_nothing():
-    assert plan(Settings(), roughness=4.0) == []
+    assert plan(Settings(), roughness=5.0) == []
 
 
 def test_the_window_permits_and_never_forces():
@@ -100,7 +100,7 @@ def test_a_forecast_does_not_bend_with_noise():
     for step in range(4):
         audit = history.add(step, [torch.full((2,), 5.0 + step % 2)] * 2)
     torch.testing.assert_close(history.forecast(4), [torch.full((2,), 7.0)] * 2)
-    assert policy.roughness([audit]) > 3
+    assert policy.roughness([audit]) > 4
 
 
 @pytest.mark.parametrize("moving", [0, 1])

@@ -13,7 +13,7 @@ _UNEXPLAINED = 0.01  # share of a move. Rounding leaves about 1e-4, and noise fa
 
 
 class SamplerWatch:
-    """Follows the sampler's calls to the model. `irregular` and `noisy` turn true at the first evidence, and stay so."""
+    """Follows the sampler's calls to the model. `irregular` and `noisy` turn true for good at the first sign."""
 
     def __init__(self, schedule: Schedule, video_values: int) -> None:
         self._schedule, self._video_values = schedule, video_values

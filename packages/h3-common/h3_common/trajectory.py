@@ -112,9 +112,7 @@ class Trajectory:
             if self._watch.irregular:
                 self._refuse("the sampler does not call the model exactly once a step. Use res_multistep or euler")
             elif self._watch.noisy and self._repayment:
-                self._refuse(
-                    "the sampler adds noise or terms of its own, which no forecast can follow. Use res_multistep or euler"
-                )
+                self._refuse("the sampler adds noise or terms of its own to each step. Use res_multistep or euler")
         self.step = step = self._watch.step
         self._applied = self._offset
         position = self._corrected(x, self._applied)

@@ -22,7 +22,7 @@ class Comparison:
 
 
 def resample(sigmas: Tensor, steps: int, shift: float) -> Tensor:
-    """The same schedule in `steps` steps. Interpolated before the shift, where the usual schedule is a straight line."""
+    """The same schedule in `steps` steps. Interpolated before the shift, where the usual schedule is a line."""
     base = sigmas.double() / (shift + sigmas.double() * (1 - shift))
     base = torch.nn.functional.interpolate(base[None, None], steps + 1, mode="linear", align_corners=True)[0, 0]
     return (shift * base / (1 + (shift - 1) * base)).to(sigmas.dtype)
@@ -74,7 +74,7 @@ def describe(comparison: Comparison, stock: Any, patched: Any, task: Task) -> st
         [
             *lines,
             "",
-            "dB: signal-to-error ratio of the final latent against stock. Higher is closer; 6 dB halves the error.",
+            "dB: signal-to-error ratio of the final latent against stock. Each 6 dB halves the error.",
             f"- Sampling: `{sampler}`, seed {task.noise.seed}, cfg {task.cfg:g}, video latent "
             f"{'×'.join(map(str, video.shape[2:]))}, {audio.shape[-1]} audio ticks",
             f"- Model: {len(net.blocks)} blocks, hidden {net.hidden_size}, {stock.model.get_dtype_inference()}",
