@@ -54,5 +54,5 @@ def test_training_writes_a_checkpoint_that_the_host_opens(tmp_path):
 
 def test_a_wrong_comfyui_path_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("COMFYUI_PATH", str(tmp_path))
-    with pytest.raises(host.UsageError, match="COMFYUI_PATH.*not a ComfyUI checkout"):
+    with pytest.raises(host.UsageError, match=r"COMFYUI_PATH.*not a ComfyUI checkout"):
         host.locate()

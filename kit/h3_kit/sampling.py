@@ -22,6 +22,18 @@ class Shape(NamedTuple):
     width: int = 8
     ticks: int = 37
 
+    @property
+    def rows(self) -> int:
+        """Without text and references."""
+        return self.frames * -(-self.height // 2) * -(-self.width // 2) + 2 * self.ticks
+
+
+REAL_CLIPS = {
+    "864×480, 124 frames": Shape(37, 30, 54, 207),
+    "1344×768, 124 frames": Shape(37, 48, 84, 207),
+    "1344×768, 362 frames": Shape(107, 48, 84, 603),
+}
+
 
 class Clip(NamedTuple):
     video: Tensor

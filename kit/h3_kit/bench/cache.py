@@ -21,7 +21,7 @@ def at_defaults(node: Any) -> Patch:
     declared = node.INPUT_TYPES()
     inputs = {name: spec for group in ("required", "optional") for name, spec in declared.get(group, {}).items()}
     socket = next((name for name, spec in inputs.items() if spec[0] == "MODEL"), None)
-    options = {name: spec[1] if len(spec) > 1 else {} for name, spec in inputs.items()}
+    options: dict[str, Any] = {name: spec[1] if len(spec) > 1 else {} for name, spec in inputs.items()}
     choices = {
         name: spec[0] if isinstance(spec[0], list) else options[name].get("options") for name, spec in inputs.items()
     }
@@ -45,6 +45,7 @@ def contenders(settings: Settings) -> list[tuple[str, str, Patch]]:
             ("forecast", "threshold 0.01", ours(reuse_threshold=0.01)),
             ("forecast", "threshold 0.1", ours(reuse_threshold=0.1)),
             ("forecast", "threshold 0.2, start 0.1", ours(reuse_threshold=0.2, start_percent=0.1)),
+            ("forecast", "threshold 0.5, start 0.1", ours(reuse_threshold=0.5, start_percent=0.1)),
             (
                 "forecast, alternating",
                 "threshold 1, start 0.1, max_steps 1",
@@ -86,7 +87,7 @@ def run(settings: Settings) -> None:
         )
     print(f"\nChart: {draw(curves, settings.out / 'cache-fidelity.png')}")
     table(
-        f"euler at the defaults, against fewer steps at the same cost, on {device_name()}, means of {min(count, 2)} clips",
+        f"euler at the defaults, beside fewer steps at that cost, on {device_name()}, means of {min(count, 2)} clips",
         ["Weights", "Steps", "Evaluations", "Video dB", "Audio dB", "Fewer steps: video", "audio"],
         euler(),
     )

@@ -25,12 +25,12 @@ class Score(NamedTuple):
 
 def fewer_steps(model: Any, job: Job, stock: Clip, cost: float) -> list[float]:
     """Each stream's dB when simply sampling `cost` steps, between the two nearest step counts."""
-    return _between(lambda steps: sample(model, replace(job, steps=steps)).decibels_from(stock), cost)
+    return _between(lambda steps: sample(model, replace(job, steps=steps)).decibels_from(stock), cost, job.steps)
 
 
-def _between(decibels: Callable[[int], Sequence[float]], cost: float) -> list[float]:
+def _between(decibels: Callable[[int], Sequence[float]], cost: float, steps: int) -> list[float]:
     below = math.floor(cost)
-    if below == cost:
+    if below in (cost, steps - 1):  # all `steps` are the reference itself, infinitely close
         return list(decibels(below))
     return [low + (high - low) * (cost - below) for low, high in zip(decibels(below), decibels(below + 1), strict=True)]
 
@@ -48,7 +48,7 @@ class Clips:
         return self._score(patch(self.model), self.jobs[0].steps)
 
     def fewer_steps(self, cost: float) -> Score:
-        return Score(cost, *_between(self._fewer, cost))
+        return Score(cost, *_between(self._fewer, cost, self.jobs[0].steps))
 
     def _score(self, model: Any, steps: int) -> Score:
         runs = [sample_counted(model, replace(job, steps=steps)) for job in self.jobs]
