@@ -1,6 +1,6 @@
 """The state of one run: what happens around each block."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 import torch
 from torch import Tensor
@@ -59,7 +59,7 @@ class SpanRun:
             if index == self.span[-1]:
                 history.leave(step, result["img"])
             if index == self._depth - 1:
-                self._learn(history, step, sketches())
+                self._learn(history, step, sketches(), call["foreign"])
             return result
 
         return proceed(around)
@@ -104,7 +104,7 @@ class SpanRun:
                 return False
         return True
 
-    def _learn(self, history: History, step: int, sketches: list[Tensor]) -> None:
+    def _learn(self, history: History, step: int, sketches: list[Tensor], patched: Collection[int]) -> None:
         # The span moves once at most, and only while an open step is left after the one that measures it.
         if (
             history.sketches
@@ -114,5 +114,5 @@ class SpanRun:
             self._unsteadiness += torch.stack(
                 [span.unsteadiness(*pair) for pair in zip(sketches, history.sketches, strict=True)]
             )
-            self._next_span = span.steadiest(self._profile, self.span, list(self._unsteadiness))
+            self._next_span = span.steadiest(self._profile, self.span, list(self._unsteadiness), patched)
         history.sketches, history.sketched_at = sketches, step

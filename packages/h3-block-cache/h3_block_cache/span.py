@@ -1,7 +1,7 @@
 """Which blocks to skip, judged from small samples of the hidden state at each block boundary."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def unsteadiness(now: Tensor, then: Tensor) -> Tensor:
     return torch.cdist(change, change, compute_mode="donot_use_mm_for_euclid_dist").cpu()
 
 
-def steadiest(profile: Profile, current: range, by_stream: Sequence[Tensor]) -> range:
+def steadiest(profile: Profile, current: range, by_stream: Sequence[Tensor], patched: Collection[int] = ()) -> range:
     """The span to use from now on, given each stream's summed `unsteadiness`. The worse stream decides."""
     depth = len(by_stream[0]) - 1
     limits, least = widest(profile, depth), math.ceil(round(profile.least_span * depth, 6))
@@ -45,5 +45,10 @@ def steadiest(profile: Profile, current: range, by_stream: Sequence[Tensor]) -> 
     def score(span: range) -> float:
         return worst[span.start][span.stop] * (len(current) / len(span)) ** 2
 
+    def splits_patches(span: range) -> bool:
+        # A ControlNet hands state from one patched block to the next, so a later one cannot run without the earlier.
+        return any(index in span for index in patched) and any(span.stop <= index < current.stop for index in patched)
+
     spans = (range(start, stop) for start in limits for stop in range(start + least, limits.stop + 1))
-    return min((span for span in spans if score(span) < _WORTH_A_SWITCH), key=score, default=current)
+    better = (span for span in spans if score(span) < _WORTH_A_SWITCH and not splits_patches(span))
+    return min(better, key=score, default=current)

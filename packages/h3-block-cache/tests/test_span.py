@@ -66,6 +66,13 @@ def test_unsteady_blocks_at_the_edges_are_left_out():
     assert span.steadiest(STANDARD, range(3, 47), tables([changes] * 2)) == range(5, 44)
 
 
+def test_narrowing_does_not_leave_the_end_of_a_chain_of_patches_running_alone():
+    changes = torch.ones(50)
+    changes[40] = 20
+    assert span.steadiest(STANDARD, range(3, 47), tables([changes] * 2)) == range(3, 40)
+    assert span.steadiest(STANDARD, range(3, 47), tables([changes] * 2), patched=range(0, 50, 10)) == range(3, 47)
+
+
 @given(st.lists(st.floats(0, 100), min_size=3, max_size=50))
 def test_the_span_stays_inside_its_bounds(changes):
     depth, widest = len(changes), span.widest(STANDARD, len(changes))
