@@ -60,6 +60,13 @@ def measured(model: Any, job: Job) -> float:
     return in_model_call(model, job, lambda call: memory.peak_bytes(call, device()))[0]
 
 
+def computing_in(dtype: torch.dtype, widths: weights.Widths) -> Any:
+    """One block of random weights. Left to itself, the host computes in fp32 on a CPU whatever the weights are."""
+    model = weights.random_model(widths, 1, dtype)
+    model.set_model_compute_dtype(dtype)
+    return model
+
+
 def in_mode(model: Any, mode: str, chunk_tokens: int = 8192) -> Any:
     if mode == "stock":
         return model
@@ -72,9 +79,9 @@ def applied(model: Any, policy: dict[str, Any]) -> Any:
 
 def _drawn_cases(quick: bool) -> Iterator[Case]:
     """Shapes are drawn, not chosen."""
-    rng, count = random.Random(7), 0
+    rng, count = random.Random(2026), 0
     for widths, dtype, targets in MODELS[:2] if quick else MODELS:
-        model = weights.random_model(widths, 1, dtype)
+        model = computing_in(dtype, widths)
         for rows in targets[:2] if quick else targets:
             kinds, count = CONDITIONS[count % len(CONDITIONS)], count + 1
             frames = rng.randint(1, 2 + int(rows ** (1 / 3) / 2))

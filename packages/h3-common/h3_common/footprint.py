@@ -48,6 +48,7 @@ class Sizes:
     reference_video: int = 0
     reference_audio: int = 0
     clones_v: int = 0
+    rescales_audio: int = 0
     eager: int = 0  # 1: kitchen has no compiled kernels for the device
     override: int = 0  # the kernel of another pack's attention override, 0 if there is none
     threads: int = 1  # of a CPU
@@ -88,6 +89,7 @@ class Sizes:
             audio_patch=net.audio_latents_dim,
             time_dim=0 if net.use_adaln_curves else net.time_embedder.proj_out.out_features,
             clones_v=int(host.clones_v()),
+            rescales_audio=int(host.rescales_audio()),
             eager=int(host.kitchen_is_eager(device)),
             threads=torch.get_num_threads(),
             score_room=host.free_memory(device) if unfused else cls.score_room,
@@ -111,7 +113,7 @@ def peak_bytes(sizes: Sizes, mode: str = "stock", chunk_tokens: int = 8192) -> i
     """The most that one model call holds at once beyond weights and inputs. `mode` is "stock" or one of MODES."""
     s = sizes
     if mode in ("stock", "normal"):
-        queries = s.rows if mode == "stock" or s.override else min(chunk_tokens, s.rows)
+        queries = s.rows if mode == "stock" or s.override else _largest(s.rows, chunk_tokens)
         embeddings = (s.rows - s.text) * s.hidden * s.itemsize  # dead, but the host keeps them
         block = _whole_block(s, s.rows, _attention_in_chunks(s, queries))
         return int(_lasting(s) + embeddings + max(_modulated(s, block), _ending(s, s.rows)))
@@ -125,10 +127,15 @@ def timestep_bytes(s: Sizes) -> int:
     return _VECTORS * s.hidden * (s.itemsize if s.time_dim else _FP32)
 
 
+def _largest(count: int, most: int) -> int:
+    """The rows of the first chunk, which gives some away if a very short one follows."""
+    return count if count <= most else pieces.spans(min(count, 2 * most), most)[0][1]
+
+
 def _lasting(s: Sizes) -> int:
     """The hidden state, the rotation table, the padded latent, and the latents as fp32 rows."""
     video = s.video * s.patch * (s.itemsize + _FP32)
-    audio = s.audio * s.audio_patch * (_FP32 * (s.itemsize < _FP32) + s.itemsize)
+    audio = s.audio * s.audio_patch * (_FP32 * (s.itemsize < _FP32) + s.itemsize * s.rescales_audio)
     # References are made into rows, and then joined to those of their stream in another copy.
     references = sum(
         (2 * reference + target) * patch * _FP32
@@ -149,7 +156,7 @@ def _modulated(s: Sizes, block: float) -> float:
 
 def _ending(s: Sizes, chunk: int) -> float:
     """The final layer on `chunk` rows of each stream at a time, and its output on the way back to a latent."""
-    video, audio = min(chunk, s.video), min(chunk, s.audio)
+    video, audio = _largest(s.video, chunk), _largest(s.audio, chunk)
     outputs = (s.video * s.patch + s.audio * s.audio_patch) * _FP32
     earlier = outputs - (video * s.patch + audio * s.audio_patch) * _FP32
 
@@ -176,8 +183,8 @@ def _whole_block(s: Sizes, rows: int, attention: float) -> float:
 
 
 def _streamed_block(s: Sizes, cut: pieces.Pieces, spill: bool) -> float:
-    chunk, head = min(cut.rows, s.rows), s.rows * s.head_dim * s.itemsize
-    queries = s.rows if s.override else min(cut.queries, s.rows)
+    chunk, head = _largest(s.rows, cut.rows), s.rows * s.head_dim * s.itemsize
+    queries = s.rows if s.override else _largest(s.rows, cut.queries)
     normed = chunk * s.hidden * s.itemsize
     phases: list[float] = [2 * max(3 * s.inner, 2 * s.ffn) * s.hidden * s.cast * s.dequantised]
     kept = 0

@@ -16,7 +16,7 @@ from comfy_extras.nodes_minimax_h3 import EmptyMiniMaxH3LatentAV
 
 from h3_common import host as common_host
 from h3_kit import foreign, host, memory, quantised, weights
-from h3_kit.bench.residency import TWELFTH, in_mode, measured, plan, under_cap
+from h3_kit.bench.residency import TWELFTH, computing_in, in_mode, measured, plan, under_cap
 from h3_kit.sampling import Job, Shape, conditioning, drawn, keyframes, latent, references, sample
 from h3_residency import telemetry
 from h3_residency.clip import LENGTHS, Clip
@@ -223,12 +223,20 @@ def test_a_long_clip_is_planned_without_a_tensor(node, small):
     [
         (weights.SMALL, torch.float32, Job(steps=1, shape=Shape(1, 5, 3, 4))),
         (weights.SMALL, torch.float32, Job(steps=1, shape=Shape(4, 30, 36, 90), conditions=references(height=24))),
+        (weights.SMALL, torch.float32, Job(steps=1, shape=Shape(1, 4, 4, 900))),
         (weights.SMALL, torch.bfloat16, JOB),
         (TWELFTH, torch.float32, JOB),
     ],
 )
 def test_the_peak_is_predicted(widths, dtype, job, mode):
-    assert_predicted(in_mode(weights.random_model(widths, 1, dtype), mode, 256), job)
+    assert_predicted(in_mode(computing_in(dtype, widths), mode, 256), job)
+
+
+@pytest.mark.parametrize("mode", ["stock", "low_vram"])
+def test_the_peak_is_predicted_for_weights_that_are_cast_at_each_use(mode):
+    model = weights.random_model(TWELFTH, 1, torch.bfloat16)
+    model.set_model_compute_dtype(torch.float32)
+    assert_predicted(in_mode(model, mode), Job(steps=1, shape=Shape(3, 20, 16, 15)))  # just over one chunk
 
 
 @pytest.mark.parametrize("mode", ["stock", "low_vram"])
