@@ -6,10 +6,11 @@ from comfy_api.latest import io, ui
 
 from ._common.extension import CATEGORY, Pack
 from ._common.footprint import MODES
+from ._common.inputs import require_choice
 from ._common.legacy import Original
 from ._common.report import Reporter
 from .patch import apply_to_guider, apply_to_model
-from .settings import AUTO, DEFAULT_TOKENS, LEAST_TOKENS, MOST_TOKENS, NORMAL, Settings, one_of
+from .settings import AUTO, DEFAULT_TOKENS, LEAST_TOKENS, MOST_TOKENS, NORMAL, Settings
 from .state import describe
 
 ChunkState = io.Custom("H3_ATTENTION_CHUNK_STATE")
@@ -74,8 +75,9 @@ class H3PacksAttentionChunking(io.ComfyNode):
         requested_memory_mode: str = AUTO,
         chunk_tokens: int = DEFAULT_TOKENS,
     ) -> io.NodeOutput:
-        mode = one_of("requested_memory_mode", requested_memory_mode, REQUESTS)
-        settings = Settings(mode, chunk_tokens, ceiling=one_of("memory_mode", memory_mode, MODES))
+        require_choice("memory_mode", memory_mode, MODES)
+        require_choice("requested_memory_mode", requested_memory_mode, REQUESTS)
+        settings = Settings(requested_memory_mode, chunk_tokens, ceiling=memory_mode)
         return io.NodeOutput(*apply_to_guider(guider, settings, Reporter.for_node(cls)))
 
 
@@ -94,7 +96,8 @@ class H3PacksLowVRAM(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, memory_mode: str = AUTO, chunk_tokens: int = DEFAULT_TOKENS) -> io.NodeOutput:
-        settings = Settings(one_of("memory_mode", memory_mode, REQUESTS), chunk_tokens)
+        require_choice("memory_mode", memory_mode, REQUESTS)
+        settings = Settings(memory_mode, chunk_tokens)
         return io.NodeOutput(*apply_to_model(model, settings, Reporter.for_node(cls)))
 
 

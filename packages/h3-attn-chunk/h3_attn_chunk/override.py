@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from ._common import pieces
+from ._common.attention import OVERRIDE_SLOT, owner
+from ._common.host import Options
 from .state import State, count_call
 
 
@@ -38,6 +40,12 @@ class QueryChunks:
                 part = func(q[:, first:last, start:stop], group_k, group_v, last - first, **kwargs)
                 out[:, start:stop, first:last] = part.transpose(1, 2) if unmerged else part.unflatten(2, (-1, head_dim))
         return out.transpose(1, 2) if unmerged else out.flatten(2)
+
+
+def foreign_override(options: Options) -> str | None:
+    """Whose override is in the slot, unless it is ours or there is none."""
+    holder = options.get(OVERRIDE_SLOT)
+    return None if isinstance(holder, QueryChunks | None) else owner(holder)
 
 
 def _addressable(heads: Tensor) -> Tensor:

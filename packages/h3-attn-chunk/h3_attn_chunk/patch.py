@@ -19,7 +19,7 @@ PACK = "h3-attn-chunk"
 def apply_to_model(model: Any, settings: Settings, reporter: Reporter) -> tuple[Any, State]:
     """The override slot stays empty until a run, so that an attention node wired later finds it free."""
     clone, state = _apply(patch_model, model, settings, reporter)
-    slot_is_free(clone.model.diffusion_model, clone.model_options["transformer_options"], state, reporter)
+    slot_is_free(clone.model.diffusion_model, clone.model_options["transformer_options"], settings, state, reporter)
     return clone, state
 
 
@@ -31,7 +31,7 @@ def apply_to_guider(guider: Any, settings: Settings, reporter: Reporter) -> tupl
         )
     new, state = _apply(patch_guider, guider, settings, reporter)
     options = new.model_options["transformer_options"]
-    if slot_is_free(new.model_patcher.model.diffusion_model, options, state, reporter):
+    if slot_is_free(new.model_patcher.model.diffusion_model, options, settings, state, reporter):
         options[OVERRIDE_SLOT] = QueryChunks(settings.chunk_tokens, state)
     return new, state
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,12 +12,12 @@ from torch import Tensor
 
 from . import choice
 from ._common import host, loop
-from ._common.attention import OVERRIDE_SLOT, owner
-from ._common.footprint import Sizes, peak_bytes
-from ._common.patch import Run
+from ._common.attention import OVERRIDE_SLOT
+from ._common.footprint import FUSED, UNKNOWN, Sizes, peak_bytes
+from ._common.patch import Run, declared
 from ._common.report import Reporter
 from ._common.rows import Rows
-from .override import QueryChunks
+from .override import QueryChunks, foreign_override
 from .settings import AUTO, NORMAL, ULTRA, Settings
 from .state import OWN_KERNEL, SLOT_TAKEN, State, describe, fresh
 from .streamer import Streamer
@@ -34,17 +35,18 @@ def initial_state(settings: Settings) -> State:
     return fresh(None if settings.mode == AUTO else settings.mode, settings.chunk_tokens)
 
 
-def slot_is_free(net: Any, options: host.Options, state: State, reporter: Reporter) -> bool:
+def slot_is_free(net: Any, options: host.Options, settings: Settings, state: State, reporter: Reporter) -> bool:
     """Whether query chunking may take the override slot. If not, the state and the log say why."""
-    holder = options.get(OVERRIDE_SLOT)
-    if not isinstance(holder, QueryChunks | None):
-        reason, detail = SLOT_TAKEN, f" ({owner(holder)})"
+    if holder := foreign_override(options):
+        reason, detail = SLOT_TAKEN, f" ({holder})"
     elif host.prefers_attention(net):
         reason, detail = OWN_KERNEL, ""
     else:
         return True
-    if state["enabled"]:
-        reporter.warn(f"Query chunking is off: {reason}{detail}. The streaming modes still work.")
+    if state["enabled"] and settings.mode == NORMAL:
+        reporter.warn(f"Mode normal has no effect: {reason}{detail}. Use low_vram, which works with it.")
+    elif state["enabled"]:
+        reporter.info(f"Keeping the model's attention: {reason}{detail}. Streaming calls it a few heads at a time.")
     state["enabled"], state["reason"] = False, reason
     return False
 
@@ -72,11 +74,24 @@ class Runner:
         self._model, self._streamer = model, streamer
         self._planned_rows = 0
 
-    def model_call(self, executor: Any, x: Any, timestep: Tensor, context: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def model_call(
+        self,
+        executor: Any,
+        x: Any,
+        timestep: Tensor,
+        context: Tensor,
+        transformer_options: host.Options,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         net, device = executor.class_obj, x[0].device
         rows = _rows(net, x, context, kwargs.get("minimax_payload") or {})
         if rows > self._planned_rows and not self._streamer.stood_down:  # the first call, or a longer condition
-            self._decide(Sizes.of(net, rows, context.dtype, device), device)
+            sizes = Sizes.of(net, rows, context.dtype, device)
+            if foreign_override(transformer_options):  # it gets all queries at once, in any mode
+                verified = "h3-strict-backend" in declared(self._model.model_options)
+                sizes = replace(sizes, override=FUSED if verified else UNKNOWN)
+            self._decide(sizes, device)
         mode, sizes, free = self._plan
         chunk_tokens = self._settings.chunk_tokens
         try:
@@ -85,7 +100,7 @@ class Runner:
                     chunk = sizes.cut(chunk_tokens, mode == ULTRA).rows
                     forward = self._streamer.forward_with_ends(net, executor.original, chunk, held)
                     executor = executor.new_class_executor(forward, net, executor.wrappers, executor.idx)
-                return executor(x, timestep, context, *args, **kwargs)
+                return executor(x, timestep, context, transformer_options, *args, **kwargs)
         except RuntimeError as error:
             if not comfy.model_management.is_oom(error):
                 raise
@@ -98,7 +113,7 @@ class Runner:
 
     def layer(self, call: loop.Call, proceed: loop.Proceed) -> list[Tensor]:
         # Only now has every other pack had its turn at the slot.
-        if slot_is_free(call["net"], call["options"], self._state, self._reporter):
+        if slot_is_free(call["net"], call["options"], self._settings, self._state, self._reporter):
             call["options"][OVERRIDE_SLOT] = QueryChunks(self._settings.chunk_tokens, self._state)
         mode, sizes, _ = self._plan
         return proceed(None if mode == NORMAL else partial(self._streamer.around, call["net"], sizes, mode == ULTRA))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ._common.footprint import MODES
+from ._common.inputs import require_range
 
 NORMAL, LOW, ULTRA = MODES
 AUTO = "auto"
@@ -16,13 +17,4 @@ class Settings:
     ceiling: str = NORMAL  # the hungriest mode that `auto` may pick
 
     def __post_init__(self) -> None:
-        if type(self.chunk_tokens) is not int or not LEAST_TOKENS <= self.chunk_tokens <= MOST_TOKENS:
-            raise ValueError(
-                f"chunk_tokens must be a whole number from {LEAST_TOKENS} to {MOST_TOKENS}, not {self.chunk_tokens!r}."
-            )
-
-
-def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
-    return value
+        require_range("chunk_tokens", self.chunk_tokens, LEAST_TOKENS, MOST_TOKENS, whole=True)

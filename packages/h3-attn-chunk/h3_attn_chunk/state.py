@@ -69,5 +69,6 @@ def describe(state: Any) -> str:
             f"chunk_tokens {found['chunk_tokens']}"
         )
     if not found["enabled"]:
-        lines.append(f"Query chunking is off: {found['reason']}")
+        what = "Streamed with the model's own attention" if found["streamed_blocks"] else "Query chunking is off"
+        lines.append(f"{what}: {found['reason']}")
     return "\n".join([*lines, *(f"Ran stock: {part}" for part in found["stock_parts"])])

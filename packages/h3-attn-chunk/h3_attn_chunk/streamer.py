@@ -14,7 +14,7 @@ from ._common.attention import OVERRIDE_SLOT, owner
 from ._common.footprint import Sizes
 from ._common.report import Reporter
 from .block import Pass
-from .override import QueryChunks
+from .override import foreign_override
 from .settings import NORMAL
 from .shelves import HostShelf, Shelf
 from .state import State, count_call
@@ -64,7 +64,7 @@ class Streamer:
         if not route.attention:  # a block of another pack's model may have widths of its own
             sizes = replace(sizes, heads=block.attn.heads, head_dim=block.attn.head_dim)
         cut = replace(sizes, rows=len(x)).cut(self._state["chunk_tokens"], spill)
-        if not isinstance(options.get(OVERRIDE_SLOT), QueryChunks | None):
+        if foreign_override(options):
             cut = replace(cut, queries=len(x))  # theirs may be sparse or windowed, and need all queries in place
         elif not route.attention:
             options = {key: value for key, value in options.items() if key != OVERRIDE_SLOT}  # already in pieces

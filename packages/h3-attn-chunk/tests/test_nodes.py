@@ -1,12 +1,14 @@
 """The three nodes, the override slot and the state."""
 
 import json
+import logging
 from dataclasses import replace
 from types import SimpleNamespace
 
 import comfy.model_management
 import pytest
 import torch
+from comfy.ldm.minimax import model as h3
 from comfy.ldm.modules import attention
 
 from h3_attn_chunk.override import QueryChunks
@@ -122,6 +124,29 @@ def test_another_override_keeps_the_slot(small, low_vram, chunking, job, shown, 
     assert all((heads < 7) == (mode == "low_vram") for heads, _, _ in calls)
 
 
+@pytest.mark.parametrize("mode", ["auto", "normal", "low_vram"])
+def test_another_override_is_a_warning_only_where_it_undoes_the_request(small, low_vram, job, caplog, mode):
+    with caplog.at_level(logging.INFO):
+        sample(low_vram(with_override(small, []), mode)[0], replace(job, steps=1))
+    levels = {record.levelname for record in caplog.records if TAKEN in record.getMessage()}
+    assert ("WARNING" in levels, "INFO" in levels) == (mode == "normal", True)
+    assert ("is off" in caplog.text) == (mode != "low_vram")
+
+
+def test_auto_counts_on_no_query_chunks_under_another_override(small, low_vram, job, monkeypatch):
+    for module in (h3, attention):
+        monkeypatch.setattr(module, "optimized_attention", attention.attention_basic)
+    job = replace(job, steps=1, shape=Shape(2, 40, 40, 4))
+    patched, state = low_vram(small, "auto")
+    sample(patched, job)
+    enough = comfy.model_management.minimum_inference_memory() + 1.2 * state["peak_bytes"]
+    monkeypatch.setattr(type(small), "get_free_memory", lambda *_: enough)
+    sample(patched, job)
+    assert state["mode"] == "normal"
+    sample(with_override(patched, []), job)
+    assert state["mode"] == "low_vram"
+
+
 def test_a_checkpoint_s_own_kernel_is_not_turned_off(small, low_vram, job):
     small.model.diffusion_model.blocks[0].attn.comfy_attention = SimpleNamespace(function=print)
     patched, state = low_vram(small, "normal")
@@ -200,7 +225,7 @@ def test_what_the_model_declares(small, low_vram):
     + [{"chunk_tokens": tokens} for tokens in (255, 65537, "512", 512.5, True)],
 )
 def test_bad_settings_are_named(small, chunking, job, bad):
-    with pytest.raises(ValueError, match=f"^{next(iter(bad))} must be"):
+    with pytest.raises(ValueError, match=f"^{next(iter(bad))} is "):
         chunking(guider(small, job), **bad)
 
 
