@@ -24,7 +24,7 @@ class Call(TypedDict):
 
     net: Any  # the MiniMaxH3Model
     latents: list[Tensor]  # video and audio
-    sigma: float
+    timestep: Tensor  # 1000 × sigma, on the model's device: reading it waits for the device
     options: host.Options  # this call's own copy: a layer may set keys before it proceeds
     payload: dict[str, Any]  # the host's `minimax_payload`
     foreign: dict[int, Any]  # other packs' replacements, by block index
@@ -62,7 +62,7 @@ def _model_call(
     call = Call(
         net=net,
         latents=x,
-        sigma=float(timestep.flatten()[0]) / 1000,
+        timestep=timestep,
         options=options,
         payload=kwargs.get("minimax_payload") or {},
         foreign={i: slots["double_block", i] for i in range(len(net.blocks)) if ("double_block", i) in slots},

@@ -1,5 +1,6 @@
 """Check one model call: every block that computes sends all of its attention through the override."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ._common.attention import owner
@@ -9,13 +10,22 @@ from .tally import Layout, Tally
 from .watch import AttentionWatch
 
 
+def attention_of(net: Any) -> Any:
+    """A module that tells the heads and their size. Another pack may have wrapped or replaced any block."""
+    return next(part for parts in (net.blocks, net.token_refiner) for part in parts.modules() if hasattr(part, "heads"))
+
+
 class Audit:
     """`around_slot` goes outside a foreign replacement and `around_block` inside it. Our caches are outside both."""
 
-    def __init__(self, override: StrictOverride, call: Call, kernels: dict[Layout, str | None], step: str) -> None:
+    def __init__(
+        self, override: StrictOverride, call: Call, kernels: dict[Layout, str | None], step: Callable[[], str]
+    ) -> None:
+        """`step` names the step. It waits for the device, so it is asked only on a fault."""
         self._override, self._step = override, step
         self._blocks, self._foreign = call["net"].blocks, call["foreign"]
-        self._width: int = self._blocks[0].attn.heads * self._blocks[0].attn.head_dim
+        attn = attention_of(call["net"])
+        self._width: int = attn.heads * attn.head_dim
         self._rows: int | None = None  # handed to the host's block within the present slot
         self.tally = Tally(kernels, override.backend.kernel)
         self.verified = 0
@@ -26,7 +36,8 @@ class Audit:
         rows, width, before = args["img"].shape[0], self._width, self.tally.queries
         self._rows = None
         if index in self._foreign:
-            with AttentionWatch(self._blocks[index].attn.qkv_proj.weight, rows, 3 * width) as watch:
+            qkv = [part.qkv_proj.weight for part in self._blocks[index].modules() if hasattr(part, "qkv_proj")]
+            with AttentionWatch(qkv, rows, 3 * width) as watch:
                 result = inner(args)
             if self._rows is None and self.tally.queries == before and not watch.computed:
                 self.skipped += 1
@@ -46,17 +57,15 @@ class Audit:
         return inner(args)
 
     def _bypassed(self, index: int, share: float) -> RuntimeError:
-        block = self._blocks[index]
-        suspects: dict[str, Any] = {
-            "attn.forward": vars(block.attn).get("forward"),
-            "forward": vars(block).get("forward"),
-            "block slot": self._foreign.get(index),
-        }
-        # Undoing an object patch leaves the module's own method behind as an attribute.
-        own = (None, type(block.attn).forward.__get__(block.attn), type(block).forward.__get__(block))
-        found = [f"its {place} is held by {owner(patch)}" for place, patch in suspects.items() if patch not in own]
+        parts = dict(self._blocks[index].named_modules())
+        suspects = {"block slot": self._foreign[index]} if index in self._foreign else {}
+        for name, place in (("", "forward"), ("attn", "attn.forward")):
+            # By its owner, because undoing an object patch leaves the module's own method behind as an attribute.
+            if name in parts and not owner(parts[name].forward).startswith("comfy.ldm.minimax."):
+                suspects[place] = parts[name].forward
+        found = [f"its {place} is held by {owner(patch)}" for place, patch in suspects.items()]
         return RuntimeError(
-            f"In {self._step}, block {index} sent {f'only {share:.0%}' if share else 'none'} of its attention "
+            f"In {self._step()}, block {index} sent {f'only {share:.0%}' if share else 'none'} of its attention "
             f"through {self._override.backend.mode}: {', and '.join(found) or 'another pack has patched it'}. "
             "Remove that patch, or H3 Strict Attention."
         )

@@ -92,9 +92,3 @@ BACKENDS = {
         ),
     )
 }
-
-
-def named(mode: object) -> Backend:
-    if not isinstance(mode, str) or mode not in BACKENDS:
-        raise ValueError(f"There is no attention mode {mode!r}. Choose {' or '.join(BACKENDS)}.")
-    return BACKENDS[mode]

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ._common.pieces import padded
+
 Attend = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # (q, k, v, heads)
 View = tuple[torch.Size, tuple[int, ...]]  # shape and strides
 
@@ -49,7 +51,9 @@ class Limit:
 
     def _reaches(self, shape: torch.Size, strides: tuple[int, ...]) -> bool:
         # A view of the fused qkv spans three times its own size, and a slice of its heads no less.
-        return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) <= self.elements
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        # Kernels compute the offsets of a whole tile of rows before they mask those past the end.
+        return max(last, padded(shape[-2]) * strides[-2]) <= self.elements
 
 
 def _padded(size: int, tile: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ._common import host, loop
 from ._common.patch import Run
 from ._common.report import Reporter
 from ._common.schedule import Schedule
-from .audit import Audit
+from .audit import Audit, attention_of
 from .override import StrictOverride
 from .tally import Layout
 
@@ -52,7 +53,7 @@ class Verifier:
 
     def outside_replacements(self, call: loop.Call, proceed: loop.Proceed) -> list[Tensor]:
         self._override.require_slot(call["options"])
-        audit = Audit(self._override, call, self._kernels, self._step(self._schedule.step_of(call["sigma"])))
+        audit = Audit(self._override, call, self._kernels, partial(self._step_at, call["timestep"]))
         call["options"][AUDIT_KEY] = audit.around_block
         for latent in call["latents"]:
             self._peaks.note(finite.INPUT, latent)
@@ -68,7 +69,14 @@ class Verifier:
         return proceed(call["options"][AUDIT_KEY])
 
     def sample(
-        self, executor: Any, guider: Any, sigmas: Tensor, extra: Any, callback: Callable[..., Any] | None, *args: Any
+        self,
+        executor: Any,
+        model_wrap: Any,
+        sigmas: Tensor,
+        extra_args: Any,
+        callback: Callable[..., Any] | None,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         """Judge each step in the sampler's callback: once, however many conditions and model calls it took."""
 
@@ -78,13 +86,13 @@ class Verifier:
             self.counts.steps += 1
             return None if callback is None else callback(step, denoised, *rest)
 
-        result = executor(guider, sigmas, extra, on_step, *args)
+        result = executor(model_wrap, sigmas, extra_args, on_step, *args, **kwargs)
         if self._schedule.steps:
             self._judge(self._schedule.steps - 1)  # model calls after the last callback, if there were any
         return result
 
     def settings(self, net: Any) -> receipt.Settings:
-        attn = net.blocks[0].attn
+        attn = attention_of(net)
         return {
             "backend": self._override.backend.mode,
             "kernel": _listed(self._kernels.values()),
@@ -111,6 +119,9 @@ class Verifier:
                 f"In {self._step(step)}, pytorch attention never reached torch's SDPA: another pack has replaced "
                 "scaled_dot_product_attention. Disable that pack and restart ComfyUI."
             )
+
+    def _step_at(self, timestep: Tensor) -> str:
+        return self._step(self._schedule.step_of(float(timestep.flatten()[0]) / 1000))
 
     def _step(self, step: int) -> str:
         return f"step {step + 1} of {self._schedule.steps}"

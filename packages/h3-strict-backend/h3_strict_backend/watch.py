@@ -32,9 +32,9 @@ class AttentionWatch(TorchFunctionMode):
     A cache may normalise, modulate, compare and add. It has no use for the qkv projection or an attention kernel.
     """
 
-    def __init__(self, qkv_weight: Tensor, rows: int, qkv_width: int) -> None:
+    def __init__(self, qkv_weights: Sequence[Tensor], rows: int, qkv_width: int) -> None:
         super().__init__()
-        self._weight, self._qkv_shape = qkv_weight, (rows, qkv_width)
+        self._weights, self._qkv_shape = qkv_weights, (rows, qkv_width)
         self.computed = False
 
     def __torch_function__(
@@ -46,7 +46,7 @@ class AttentionWatch(TorchFunctionMode):
             name = func.__name__
             self.computed = (
                 any(word in name for word in ("attention", "attn"))
-                or any(arg is self._weight for arg in args)
+                or any(arg is weight for arg in args for weight in self._weights)
                 or (any(word in name for word in ("linear", "mm", "matmul")) and result.shape[-2:] == self._qkv_shape)
             )
         return result

@@ -30,7 +30,7 @@ def through(backend, q, k, v):
 
 
 @pytest.mark.parametrize("heads", [56, 4])
-@pytest.mark.parametrize("rows, copied", [(99_863, False), (99_866, True)])
+@pytest.mark.parametrize("rows, copied", [(99_840, False), (99_841, True), (99_865, True)])
 def test_views_of_real_h3s_qkv_are_copied_only_past_the_limit(rows, copied, heads):
     _, (call,) = through(BACKENDS["pytorch"], *(view[:, :heads] for view in views(rows)))
     assert [tensor.is_contiguous() for tensor in call] == [copied] * 3

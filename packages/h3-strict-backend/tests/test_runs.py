@@ -126,6 +126,24 @@ class TestBypasses:
         patched = strict(theirs(model)) if order == "before" else theirs(strict(model))
         assert stopped(patched, r"step 1 of 3, block 5 sent none of its attention.*attn\.forward.*own_forward") == 0
 
+    @pytest.mark.parametrize("path", ["blocks.0", "blocks.0.attn"])
+    @pytest.mark.parametrize("passes_options", [True, False])
+    def test_a_module_wrapped_in_another_kind(self, model, blocks, path, passes_options):
+        class Wrapped(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.inner = model.model.diffusion_model.get_submodule(path)
+
+            def forward(self, *args, transformer_options, **kwargs):
+                return self.inner(*args, transformer_options=transformer_options if passes_options else {}, **kwargs)
+
+        theirs = foreign.block_replacement(with_object(model, path, Wrapped()))
+        expected = sample(theirs, JOB)
+        if passes_options:
+            assert sample(strict(theirs), JOB).equals(expected)
+        else:
+            assert stopped(strict(theirs), r"block 0 sent none of its attention.*Wrapped") == 0
+
     def test_sparse_attention_that_starts_late_and_leaves_some_rows_dense(self, model, blocks):
         def sparse(x, rope_freqs, transformer_options):
             half = len(x) // 2
@@ -197,13 +215,23 @@ class TestWhatIsFine:
 
     def test_our_caches_skipping_blocks_and_whole_calls(self, model, blocks, shown):
         def stack(call, proceed):
-            return proceed(None) if call["sigma"] > 0.9 else [torch.zeros_like(latent) for latent in call["latents"]]
+            return proceed(None) if call["timestep"] > 900 else [torch.zeros_like(latent) for latent in call["latents"]]
 
         def span(call, proceed):
             return proceed(lambda index, args, inner: inner(args) if index < 2 else args)
 
         sample(with_layer(strict(with_layer(model, loop.SPAN_CACHE, span)), loop.STACK_CACHE, stack), JOB)
         assert "4 attention calls verified, in 4 blocks over 3 steps" in shown[-1]
+
+    def test_a_sampler_wrapper_that_passes_keywords(self, model, shown):
+        def theirs(executor, *args):
+            names = "model_wrap", "sigmas", "extra_args", "callback", "noise", "latent_image", "denoise_mask"
+            return executor(**dict(zip(names, args[:-1], strict=True)), disable_pbar=True)
+
+        patched = strict(model)
+        patched.add_wrapper_with_key("sampler_sample", "theirs", theirs)
+        sample(patched, JOB)
+        assert "over 3 steps" in shown[-1]
 
     def test_several_calls_a_block(self, model, blocks, shown, monkeypatch):
         def head_by_head(q, k, v, heads, **kwargs):
@@ -244,7 +272,7 @@ class TestNotFinite:
 
     def test_a_step_that_a_cache_makes_up(self, model):
         def stack(call, proceed):
-            return proceed(None) if call["sigma"] > 0.9 else [latent * torch.nan for latent in call["latents"]]
+            return proceed(None) if call["timestep"] > 900 else [latent * torch.nan for latent in call["latents"]]
 
         assert stopped(with_layer(strict(model), loop.STACK_CACHE, stack), r"step 3 of 3.*not finite.*a cache") == 2
 
@@ -263,8 +291,7 @@ class TestNotFinite:
                 sample(patched, job)
             return counted.count
 
-        idle = with_layer(model, loop.VERIFY, lambda call, proceed: proceed(None))
-        assert reads(strict(model)) - reads(idle) == job.steps
+        assert reads(strict(model)) - reads(model) == job.steps + 1  # and the schedule, which is on the CPU
 
 
 class TestTheReceipt:

@@ -77,7 +77,7 @@ def test_an_override_is_refused_with_its_owner_before_the_backend_is_looked_at(m
 
 @pytest.mark.parametrize("mode", ["sage", "", None, ["pytorch"]])
 def test_an_unknown_mode_lists_the_known(model, mode):
-    with pytest.raises(ValueError, match="Choose pytorch or ck_int8"):
+    with pytest.raises(ValueError, match="Choose one of: pytorch, ck_int8"):
         strict(model, mode)
 
 
