@@ -9,15 +9,10 @@ import torch
 from h3_common import footprint
 
 from .. import host, memory, quantised, weights
-from ..sampling import Clip, Job, Shape, sample
+from ..sampling import REAL_CLIPS, Clip, Job, Shape, sample
 from . import Settings, device, device_name, seconds, table
 
-# Real clips: a name, and the latent's frames, height, width and audio ticks.
-CLIPS = {
-    "864×480, 124 frames": Shape(37, 30, 54, 207),
-    "1344×768, 124 frames": Shape(37, 48, 84, 207),
-    "1344×768, 362 frames": Shape(107, 48, 84, 603),
-}
+CLIPS = REAL_CLIPS  # as the residency section imports it
 
 
 def run(settings: Settings) -> None:
@@ -59,14 +54,9 @@ def peak(model: Any, shape: Shape) -> float:
     return in_model_call(model, Job(steps=1, shape=shape), lambda call: memory.peak_bytes(call, device()))[0]
 
 
-def rows(shape: Shape) -> int:
-    """Without the text."""
-    return shape.frames * (shape.height // 2) * (shape.width // 2) + 2 * shape.ticks
-
-
 def widths(model: Any, shape: Shape, count: float) -> float:
     """`count` bytes in hidden widths a row."""
-    return count / (rows(shape) * model.model.diffusion_model.hidden_size * model.model.get_dtype_inference().itemsize)
+    return count / (shape.rows * model.model.diffusion_model.hidden_size * model.model.get_dtype_inference().itemsize)
 
 
 def _in_mode(model: Any, mode: str, chunk_tokens: int) -> Any:
@@ -84,7 +74,7 @@ def _compare(title: str, model: Any, shape: Shape, modes: tuple[str, ...], chunk
             took, clips[mode] = in_model_call(patched, job, seconds)
             times[mode].append(took)
     table(
-        f"{title} One model call at {rows(shape):,} rows.",
+        f"{title} One model call at {shape.rows:,} rows.",
         ("Mode", "Widths a row", "Speed", "dB from stock"),
         (
             (
@@ -102,20 +92,20 @@ def _growth(model: Any, short: Shape) -> Iterator[tuple[object, ...]]:
     for times in (1, 3, 10):
         shape = short._replace(frames=times * short.frames, ticks=times * short.ticks)
         count = peak(_in_mode(model, "low_vram", 256), shape)
-        yield f"{rows(shape):,}", count / 2**20, f"{widths(model, shape, count):.2f}"
+        yield f"{shape.rows:,}", count / 2**20, f"{widths(model, shape, count):.2f}"
 
 
 def _computed() -> Iterator[tuple[object, ...]]:
     full = weights.FULL
     real = footprint.Sizes(0, full.hidden, full.heads, full.head_dim, full.ffn, itemsize=2)
-    for name, shape in CLIPS.items():
-        peaks = (footprint.peak_bytes(replace(real, rows=rows(shape)), mode) for mode in ("stock", *footprint.MODES))
-        yield name, f"{rows(shape):,}", *(count / 2**30 for count in peaks)
+    for name, shape in REAL_CLIPS.items():
+        peaks = (footprint.peak_bytes(replace(real, rows=shape.rows), mode) for mode in ("stock", *footprint.MODES))
+        yield name, f"{shape.rows:,}", *(count / 2**30 for count in peaks)
 
 
 def _full_width() -> None:
     state = weights.build(weights.FULL, 2).state_dict()
-    shapes = list(CLIPS.values())[1:]
+    shapes = list(REAL_CLIPS.values())[1:]
     # Stock's int8 fc1 overflows on the longer clip, so there is nothing to compare with there.
     for name, model, measured in (
         ("bf16", weights.from_state(state, torch.bfloat16), shapes),
@@ -126,4 +116,4 @@ def _full_width() -> None:
             try:
                 _compare(title, model, shape, footprint.MODES[1:], 8192, repeats=3)
             except torch.OutOfMemoryError:
-                print(f"\n{title} Out of memory at {rows(shape):,} rows: the comparison needs room for stock.")
+                print(f"\n{title} Out of memory at {shape.rows:,} rows: the comparison needs room for stock.")

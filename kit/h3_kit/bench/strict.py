@@ -9,10 +9,9 @@ import torch
 
 from h3_common.fidelity import decibels
 from h3_common.host import attend
-from h3_common.rows import Rows
 
 from .. import host, memory, weights
-from ..sampling import Job, Shape, drawn, sample
+from ..sampling import REAL_CLIPS, Job, Shape, sample
 from . import Settings, clock, device, device_name, seconds, table
 
 DEPTH = 50  # as real H3: the checks cost per block and per latent, whatever the width
@@ -25,7 +24,7 @@ def run(settings: Settings) -> None:
     checks = _checks_alone(model, shape, rounds)
     table(
         f"Cost of the checks: random weights, fp32, {device_name()}, {DEPTH} blocks, "
-        f"{sum(Rows.of(drawn(shape), (1, 2, 2)))} rows. The checks take {checks * 1000:.2f} ms a step.",
+        f"{shape.rows} rows. The checks take {checks * 1000:.2f} ms a step.",
         ["Hidden width", "Stock step, ms", "Checks, % of it"],
         (
             (widths.hidden, step * 1000, f"{checks / step:.3%}")
@@ -36,7 +35,7 @@ def run(settings: Settings) -> None:
         table(
             f"One attention call of real H3's shape: random q, k and v, bf16, {device_name()}.",
             ["Rows", "Mode", "ms", "Peak MiB", "dB from pytorch"],
-            _backends((1024,) if settings.quick else (15_399, 37_710)),
+            _backends([1024] if settings.quick else [clip.rows for clip in REAL_CLIPS.values()][:2]),
         )
     else:
         print("\nck_int8 against pytorch needs a GPU.")
@@ -80,7 +79,7 @@ def _stock_steps(small: Any, shape: Shape, quick: bool) -> Iterator[tuple[weight
         yield weights.QUARTER, _step_seconds(wide, shape, 1)
 
 
-def _backends(sizes: tuple[int, ...]) -> Iterator[tuple[object, ...]]:
+def _backends(sizes: list[int]) -> Iterator[tuple[object, ...]]:
     full = weights.FULL
     model = weights.random_model(weights.Widths(128, 1, full.head_dim, 192), 1, torch.bfloat16)
     for rows in sizes:
