@@ -25,11 +25,11 @@ def draw(clips: dict[str, Clip], pictures: Callable[[Tensor], Tensor], title: st
     grid = figure.subplots(len(clips), _FRAMES + 2, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     for row, (label, clip) in enumerate(clips.items()):
         for axes, frame in zip(grid[row], pictures(clip.video.float())[chosen], strict=False):
-            axes.imshow(frame, interpolation="bicubic")
+            axes.imshow(frame.numpy(), interpolation="bicubic")
         grid[row, 0].set_ylabel(label, rotation=0, ha="right", va="center", fontsize="small")
         for axes, errors in zip(grid[row, _FRAMES:], (video_errors, audio_errors), strict=True):
             top = max(float(error.max()) for error in errors) or 1.0
-            axes.imshow(errors[row], cmap="magma", vmin=0, vmax=top, extent=(0, width, 0, height))
+            axes.imshow(errors[row].numpy(), cmap="magma", vmin=0, vmax=top, extent=(0, width, 0, height))
     headings = [f"{100 * index // max(frames - 1, 1)}% of the clip" for index in chosen.tolist()]
     for axes, heading in zip(grid[0], [*headings, "video error", "audio error"], strict=True):
         axes.set_title(heading, fontsize="small")

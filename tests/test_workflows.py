@@ -1,0 +1,101 @@
+"""Saved workflows: today's examples, the frozen ones of earlier releases, and those with the original nodes."""
+
+import json
+from pathlib import Path
+
+import av
+import pytest
+
+from h3_kit import ROOT
+from h3_kit.server import PACKS
+from h3_kit.workflows.shrink import EXAMPLES, shrink_prompt
+from h3_kit.workflows.usual import Graph
+
+FIXTURES = Path(__file__).parent / "fixtures"
+FROZEN = sorted(FIXTURES.glob("frozen/*/*.api.json"))
+REPLACEMENTS = json.loads((FIXTURES / "originals.expected.json").read_bytes())
+
+
+def read(path):
+    return json.loads(path.read_bytes())
+
+
+def originals():
+    return shrink_prompt(read(FIXTURES / "originals.api.json"), Graph.size)
+
+
+def as_run(comfyui, outcome):
+    """The widgets of each of our nodes in the prompt that the server ran, by node id."""
+    _, _, prompt, *_ = comfyui.request(f"/history/{outcome.prompt_id}").json()[outcome.prompt_id]["prompt"]
+    return {
+        entry["class_type"]: {
+            name: value for name, value in entry["inputs"].items() if not isinstance(value, list | None)
+        }
+        for entry in prompt.values()
+        if entry["class_type"].startswith("H3Packs")
+    }
+
+
+@pytest.fixture(scope="module")
+def known_nodes(comfyui):
+    return comfyui.request("/object_info").json()
+
+
+def test_every_pack_has_an_example_and_every_example_a_frozen_copy():
+    assert {pack.name for pack in PACKS} <= set(EXAMPLES)
+    assert set(EXAMPLES) <= {path.name.removesuffix(".api.json") for path in FROZEN}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_needs_only_the_packs_that_it_comes_with_or_names(known_nodes, name):
+    nodes, home = read(EXAMPLES[name])["nodes"], EXAMPLES[name].parents[1]
+    (note,) = (entry["widgets_values"][0] for entry in nodes if entry["type"] == "MarkdownNote")
+    modules = {known_nodes[entry["type"]]["python_module"] for entry in nodes if entry["type"] != "MarkdownNote"}
+    needed = {module.removeprefix("custom_nodes.") for module in modules if module.startswith("custom_nodes.")}
+    assert needed == ({pack.name for pack in PACKS if pack.name in note} if home == ROOT else {home.name})
+
+
+@pytest.mark.parametrize("path", FROZEN, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_frozen_example_runs(comfyui, path):
+    prompt = shrink_prompt(read(path), Graph.size)
+    for entry in prompt.values():
+        if entry["class_type"] == "RandomNoise":
+            entry["inputs"]["noise_seed"] = 100 + FROZEN.index(path)  # so that the server has no result to reuse
+    outcome = comfyui.run(prompt)
+    assert {key for key, entry in prompt.items() if entry["class_type"].startswith("H3Packs")} == set(outcome.texts)
+    films = [outcome.outputs[key]["images"][0] for key, entry in prompt.items() if entry["class_type"] == "SaveVideo"]
+    assert films
+    for film in films:
+        with av.open(comfyui.file(film)) as container:
+            assert [stream.type for stream in container.streams] == ["video", "audio"]
+            assert container.streams.video[0].frames == Graph.size.length
+
+
+def test_the_original_nodes_run_as_ours_with_their_values(comfyui):
+    prompt = originals()
+    outcome = comfyui.run(prompt)
+    assert as_run(comfyui, outcome) == REPLACEMENTS
+    previews = [outcome.outputs[key]["text"][0] for key, entry in prompt.items() if entry["class_type"] == "PreviewAny"]
+    reserve, state = map(json.loads, previews)  # from the second output of two of them
+    assert (reserve, state["chunk_tokens"]) == (6, 512)
+    assert any("ultra_low_vram" in text for text in outcome.texts.values())
+
+
+def test_a_script_may_leave_out_meta_and_inputs_or_use_the_first_spelling(comfyui):
+    prompt = originals()
+    for entry in prompt.values():
+        del entry["_meta"]
+        if entry["class_type"] == "MiniMaxH3Cache":
+            entry["inputs"] = {"model": entry["inputs"]["model"], "resuse_threshold": 0.2}
+        elif entry["class_type"] == "MiniMaxH3ResidencyStrategyT8Advanced":
+            entry["inputs"] = {"strategy": "faster"}
+    ran = as_run(comfyui, comfyui.run(prompt))
+    assert (ran["H3PacksCache"]["reuse_threshold"], ran["H3PacksCache"]["max_steps"]) == (0.2, 2)
+    assert ran["H3PacksResidencyStrategy"] == {"strategy": "faster", "policy_epoch": 0}
+
+
+def test_no_pack_takes_an_original_id(comfyui, known_nodes):
+    replaced = comfyui.request("/node_replacements").json()
+    ours = {old for old, news in replaced.items() if news[0]["new_node_id"] in REPLACEMENTS}
+    assert len(ours) == len(PACKS)
+    assert not ours & set(known_nodes)
