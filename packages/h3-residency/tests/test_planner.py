@@ -155,7 +155,7 @@ def test_models_are_reported_and_left_as_they_are(node, model, small):
 
     inputs = model, SimpleNamespace(patcher=encoder), latent(JOB), conditioning(model, JOB.prompt)
     before, texts = state(), []
-    assert memory.survivors(lambda: texts.append(node.execute("auto", 0, *inputs).result[3])) == []
+    assert memory.survivors(lambda: texts.append(node.execute("auto", 0, *inputs).result[3]), collect=False) == []
     assert state() == before
     found = json.loads(texts[0])["telemetry"]
     assert (found["model"]["loaded_bytes"], found["model"]["total_bytes"]) == (0, model.model_size())
