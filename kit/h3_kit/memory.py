@@ -23,13 +23,19 @@ def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
 
 
-def survivors(action: Callable[[], object]) -> list[Tensor]:
-    """Tensors made during `action` that are still reachable after it."""
+def survivors(action: Callable[[], object], collect: bool) -> list[Tensor]:
+    """Tensors made during `action` that are still alive after it.
+
+    Without `collect`, those that a reference cycle holds count too. An exception's traceback is such a cycle.
+    """
     gc.collect()
     gc.freeze()  # hides all that exists now from `get_objects`
+    gc.disable()
     try:
         action()
-        gc.collect()
+        if collect:
+            gc.collect()
         return [found for found in gc.get_objects() if type(found) is Tensor]
     finally:
+        gc.enable()
         gc.unfreeze()

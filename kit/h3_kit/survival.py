@@ -32,6 +32,7 @@ JOBS = {
     "audio reference": replace(SHORT, conditions=references(("audio",))),
     "keyframe": replace(SHORT, conditions=keyframes(SHORT.shape)),
     "heun": replace(SHORT, sampler="heun", steps=10),
+    "lms": replace(SHORT, sampler="lms"),
     "er_sde": replace(SHORT, sampler="er_sde"),
     "denoise 0.5": replace(SHORT, denoise=0.5, start=drawn(SHORT.shape)),
     "denoise mask": _partly_masked(),
@@ -98,7 +99,7 @@ class Survives:
                 sample(patched, self.job, on_step)
                 finished.append(True)
 
-        assert [tuple(tensor.shape) for tensor in memory.survivors(run)] == []
+        assert [tuple(tensor.shape) for tensor in memory.survivors(run, collect=ending != "finish")] == []
         assert bool(finished) == (ending == "finish")
         assert sample(patched, self.job).equals(fresh)
 

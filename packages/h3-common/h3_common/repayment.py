@@ -23,7 +23,7 @@ class Repayment:
         """A skipped step is interpolated from the last `points` computed ones."""
         self._schedule, self._store, self._points = schedule, store, points
         self._video_values, self._audio_gain = video_values, audio_gain
-        self._computed: list[int] = []
+        self._computed: dict[int, int] = {}  # step, oldest first, to its place in the store
         self._owed: list[int] = []
         self.offset: Tensor | None = None  # None until there is one, so that a run without hits stays bit for bit
         self.repaid = 0
@@ -33,10 +33,11 @@ class Repayment:
         self._store.put(("owed", len(self._owed) - 1), velocity)
 
     def computed(self, step: int, velocity: Tensor) -> None:
-        if len(self._computed) == self._points:
-            self._store.drop(("velocity", self._computed.pop(0)))
-        self._computed.append(step)
-        self._store.put(("velocity", step), velocity)
+        if not self._computed:  # one point is no interpolation
+            self._owed.clear()
+        full = len(self._computed) == self._points
+        self._computed[step] = self._computed.pop(min(self._computed)) if full else len(self._computed)
+        self._store.put(("velocity", self._computed[step]), velocity)
         for slot, owed in enumerate(self._owed):
             stride = self._schedule.sigmas[owed + 1] - self._schedule.sigmas[owed]
             debt = self._interpolate(owed).sub_(self._store.get(("owed", slot))).mul_(stride)
@@ -47,14 +48,17 @@ class Repayment:
 
     def forget(self) -> None:
         """The steps so far say nothing about those to come. The offset stays."""
-        for step in self._computed:
-            self._store.drop(("velocity", step))
         self._computed.clear()
         self._owed.clear()
 
+    def settle(self) -> Tensor | None:
+        """Hand over the offset, to be added to the sampler's result."""
+        offset, self.offset = self.offset, None
+        return offset
+
     def _interpolate(self, step: int) -> Tensor:
-        weights = self._schedule.weights(self._computed, step)
-        known = [self._store.get(("velocity", other)) for other in self._computed]
+        weights = self._schedule.weights(list(self._computed), step)
+        known = [self._store.get(("velocity", slot)) for slot in self._computed.values()]
         # The host's gain is steep and known, so only audio's own velocity is interpolated.
         gains = [self._audio_gain(step) / self._audio_gain(other) for other in self._computed]
         video = combine(weights, (velocity[..., : self._video_values] for velocity in known))

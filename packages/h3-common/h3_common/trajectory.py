@@ -15,6 +15,7 @@ from .loop import Call
 from .patch import Run, declared
 from .repayment import Repayment
 from .sampler_watch import SamplerWatch
+from .schedule import Schedule
 from .storage import Store
 
 # Wrapper keys of other caches. Two caches would each learn from the other's guesses.
@@ -25,8 +26,10 @@ class Trajectory:
     """Stands between the sampler and the model. Make it when a run starts."""
 
     def __init__(self, run: Run, pack: str, store: Store, repay_points: int | None) -> None:
-        """With `repay_points` None nothing is repaid, and a noisy sampler is no reason to stand down."""
+        """With `repay_points` None nothing is repaid, and an unsound sampler is no reason to stand down."""
         self.schedule = run.schedule
+        # Not a method: a cycle through `self` would keep the offset in VRAM until the collector ran.
+        self.audio_gain = functools.partial(_audio_gain, run.schedule)
         self.refusal = _refusal(run, pack)  # why nothing more may be skipped, once there is a reason
         self.step: int | None = None  # None outside the sampler's calls
         self.skipped: list[int] = []
@@ -60,10 +63,6 @@ class Trajectory:
         if self.step not in self.skipped:
             self.skipped.append(self.step)
 
-    def audio_gain(self, step: int) -> float:
-        schedule = self.schedule
-        return host.audio_velocity_gain(schedule.sigmas[step], schedule.video_shift, schedule.audio_shift)
-
     @property
     def one_call_a_step(self) -> bool:
         return not self._watch.irregular
@@ -92,14 +91,10 @@ class Trajectory:
 
             followed = _Followed(model, self._denoise)
             result = function(followed, x, sigmas, *args, callback=callback and preview, **kwargs)
-            return self._corrected(result, self._offset)
+            return self._corrected(result, self._repayment.settle() if self._repayment else None)
 
         run.sampler = copy.copy(run.sampler)
         run.sampler.sampler_function = sample
-
-    @property
-    def _offset(self) -> Tensor | None:
-        return self._repayment.offset if self._repayment else None
 
     @staticmethod
     def _corrected(x: Tensor, offset: Tensor | None) -> Tensor:
@@ -111,10 +106,10 @@ class Trajectory:
             self._watch.called(x, float(sigma.flatten()[0]))
             if self._watch.irregular:
                 self._refuse("the sampler does not call the model exactly once a step. Use res_multistep or euler")
-            elif self._watch.noisy and self._repayment:
-                self._refuse("the sampler adds noise or terms of its own to each step. Use res_multistep or euler")
+            elif self._watch.unsound and self._repayment:
+                self._refuse("the sampler adds noise, or more than its last two velocities. Use res_multistep or euler")
         self.step = step = self._watch.step
-        self._applied = self._offset
+        self._applied = self._repayment.offset if self._repayment else None
         position = self._corrected(x, self._applied)
         self._last_conditions, self._conditions = self._conditions, Counter()
         try:
@@ -152,6 +147,10 @@ class _Followed:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._model, name, value)
+
+
+def _audio_gain(schedule: Schedule, step: int) -> float:
+    return host.audio_velocity_gain(schedule.sigmas[step], schedule.video_shift, schedule.audio_shift)
 
 
 def _refusal(run: Run, pack: str) -> str | None:

@@ -43,8 +43,9 @@ def holding(model, skips=(), points=3):
 @pytest.mark.parametrize(
     ("sampler", "refusal"),
     [
-        *((name, None) for name in ("euler", "res_multistep", "dpmpp_2m", "lms", "ipndm", "deis", "ddim")),
-        *((name, "adds noise") for name in ("euler_ancestral", "er_sde", "dpmpp_2m_sde", "lcm")),
+        *((name, None) for name in ("euler", "res_multistep", "dpmpp_2m", "gradient_estimation", "ddim")),
+        *((name, "adds noise") for name in ("euler_ancestral", "er_sde", "lcm")),
+        *((name, "last two velocities") for name in ("lms", "ipndm", "uni_pc")),
         *((name, "once a step") for name in ("heun", "dpm_2")),
     ],
 )
@@ -78,6 +79,27 @@ def test_a_skipped_step_of_a_parabola_is_repaid_in_full():
     assert repayment.offset is None
     repayment.computed(3, velocity(3))
     torch.testing.assert_close(repayment.offset, velocity(2) * (0.4 - 0.7))
+
+
+def test_a_step_skipped_as_a_prompt_ends_is_not_repaid_from_one_point():
+    repayment = Repayment(Schedule((1.0, 0.9, 0.7, 0.0)), Store("auto"), 3, 1, audio_gain=lambda step: 1)
+    repayment.computed(0, torch.ones(1, 1, 2))
+    repayment.forget()
+    repayment.skipped(1, torch.zeros(1, 1, 2))
+    repayment.computed(2, torch.ones(1, 1, 2))
+    assert (repayment.offset, repayment.repaid) == (None, 0)
+
+
+def test_a_second_pass_of_the_sampler_inherits_no_offset(model):
+    patched, _ = holding(model, (4, 6))
+    patched.add_wrapper_with_key("sampler_sample", "twice", lambda executor, *args: [executor(*args) for _ in "12"][1])
+    assert sample(patched, SHORT).equals(sample(model, SHORT))
+
+
+def test_many_short_steps_are_not_mistaken_for_noise(model):
+    patched, trajectories = holding(model)
+    sample(patched, replace(SHORT, sigmas=tuple(sampling.sigmas(model, replace(SHORT, steps=500)).tolist()[:8])))
+    assert trajectories[0].refusal is None
 
 
 @pytest.mark.parametrize("name", ["usual", "euler", "cfg", "denoise mask", "first half"])
