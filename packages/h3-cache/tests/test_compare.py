@@ -57,6 +57,19 @@ def test_it_judges_another_packs_cache(model):
     assert row(compare(model, theirs).result[2], "patched")[1] == f"{evaluations:g}"
 
 
+def test_blocks_count_when_they_compute_whoever_runs_them(model):
+    block = model.model.diffusion_model.blocks[0]
+
+    def calls_it_itself(args, extra):
+        return {"img": block(args["img"], args["t_emb"], args["mod_segments"], args["rope_freqs"])}
+
+    theirs = model.clone()
+    theirs.set_model_patch_replace(calls_it_itself, "dit", "double_block", 0)
+    theirs.add_object_patch("diffusion_model.blocks.5.forward", lambda hidden, *_, **__: hidden)
+    assert row(compare(model, theirs, replace(SHORT, steps=3)).result[2], "patched")[1] == "2.75"
+    assert not block.adaln_proj._forward_pre_hooks
+
+
 def test_an_unpatched_model_is_the_same_and_cfg_counts_both_conditions(model):
     negative = sampling.conditioning(model, SHORT.prompt._replace(colour=""))
     report = compare(model, model, replace(SHORT, steps=3), fewer_steps=True, negative=negative, cfg=2.0).result[2]
@@ -84,10 +97,13 @@ def test_progress_runs_to_the_end_and_a_cancel_stops_it(model, cached, monkeypat
     ("inputs", "message"),
     [
         ({"cfg": 3.0}, "negative"),
+        ({"cfg": float("nan")}, "cfg is nan"),
+        ({"noise": 0}, "NOISE"),
+        ({"latent_image": None}, "H3 latent"),
         ({"sigmas": torch.zeros(0)}, "at least one step"),
         ({"latent_image": {"samples": torch.zeros(1, 4, 8, 8)}}, "H3 latent"),
     ],
 )
 def test_bad_input_is_named(model, inputs, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         compare(model, model, **inputs)

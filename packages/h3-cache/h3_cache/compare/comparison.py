@@ -9,6 +9,7 @@ from torch import Tensor
 from .._common import host
 from .._common.detect import require_h3
 from .._common.fidelity import decibels
+from .._common.inputs import require_range
 from .._common.patch import declared
 from .._common.report import Reporter
 from .trial import Task, Trial, run_trial
@@ -36,7 +37,10 @@ def compare(stock: Any, patched: Any, task: Task, sigmas: Tensor, fewer_steps: b
     steps = len(sigmas) - 1
     if steps < 1:
         raise ValueError(f"{reporter.title} needs at least one step, but the sigmas hold none. Check the scheduler.")
-    if not task.latent["samples"].is_nested:
+    require_range("cfg", task.cfg, 0, 100)
+    if not hasattr(task.noise, "generate_noise"):
+        raise TypeError(f"{reporter.title} needs a NOISE, as RandomNoise makes, but got {type(task.noise).__name__}.")
+    if not isinstance(task.latent, dict) or not task.latent["samples"].is_nested:
         raise ValueError(f"{reporter.title} needs an H3 latent with video and audio, as EmptyMiniMaxH3LatentAV makes.")
     if task.cfg != 1 and task.negative is None:
         raise ValueError(f"cfg is {task.cfg}, which needs a negative conditioning. Connect one, or set cfg to 1.")

@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._common import loop
 from .._common.patch import Run, patch_model
 from .._common.report import Reporter
 
@@ -52,17 +51,19 @@ def run_trial(model: Any, task: Task, sigmas: Tensor, reporter: Reporter, advanc
     import comfy.model_management
     import comfy.samplers
 
-    def count(index: int, args: loop.BlockArgs, inner: loop.Block) -> loop.BlockArgs:
+    def count(*_: Any) -> None:
         trial.blocks += 1
-        return inner(args)
 
     @contextmanager
     def scope(run: Run) -> Iterator[None]:
-        run.add_layer(loop.COUNT, lambda call, proceed: proceed(count))
         # Inside this wrapper the weights are already loaded. Ours goes first, to time other packs' work too.
         wrappers = run.options["wrappers"]
         wrappers["sampler_sample"] = {PACK: [timed], **wrappers.get("sampler_sample", {})}
-        yield
+        # A block that computes projects its modulation once, whichever pack runs it and by whatever route.
+        with ExitStack() as hooks:
+            for block in run.net.blocks:
+                hooks.enter_context(block.adaln_proj.register_forward_pre_hook(count))
+            yield
 
     def timed(executor: Any, *args: Any, **kwargs: Any) -> Any:
         started = time.perf_counter()
