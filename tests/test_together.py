@@ -52,6 +52,12 @@ def test_of_two_caches_the_better_suited_runs_and_the_other_says_so(model, shown
     assert together.equals(sample(wired(model, [runs]), job))
 
 
+def test_a_cache_that_can_skip_nothing_yields_to_the_other(model):
+    job = replace(JOB, steps=10)
+    idle = host.pack_node("h3-cache", "H3PacksCache").execute(model, start_percent=0.95, end_percent=1.0).result[0]
+    assert sample_counted(wired(idle, ["block cache"]), job)[1] < 10
+
+
 @pytest.mark.parametrize("ours", PATCHES)
 @pytest.mark.parametrize("theirs", ["EasyCache", "LazyCache"])
 def test_beside_the_hosts_caches_their_result_stands(model, shown, theirs, ours):

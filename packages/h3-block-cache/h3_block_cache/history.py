@@ -20,6 +20,7 @@ class History:
         self._open_slot = 0
         self.sketches: list[Tensor] = []  # of the latest computed step, for each stream: `[boundaries, values]`
         self.sketched_at = -1
+        self.drift = 0.0  # of the span's residual, a step, between the last two computed steps: the worse stream's
 
     @property
     def steps(self) -> list[int]:

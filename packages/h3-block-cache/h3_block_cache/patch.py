@@ -41,9 +41,9 @@ def apply_block_cache(model: Any, profile: str, cache_device: str, reporter: Rep
     )
 
 
-def cache_bytes(*, target_rows: int, row_bytes: int, rows: int = 0) -> int:
+def cache_bytes(*, rows: int, target_rows: int, row_bytes: int) -> int:
     """The most that is kept for one condition."""
-    return history.POINTS * max(rows, target_rows) * row_bytes + repayment.kept_bytes(target_rows, _REPAY_POINTS, 1)
+    return history.POINTS * rows * row_bytes + repayment.kept_bytes(target_rows, _REPAY_POINTS, 1)
 
 
 @contextmanager

@@ -13,6 +13,8 @@ from ._common.trajectory import Trajectory
 from .history import History
 from .profiles import Profile
 
+_MOST_DRIFT = 0.8  # near 1, one step's residual says nothing of the next's
+
 
 class SpanRun:
     def __init__(self, profile: Profile, depth: int, trajectory: Trajectory, store: Store) -> None:
@@ -85,7 +87,7 @@ class SpanRun:
         """At the span's start: add its forecast residual and say True, or prepare to measure it."""
         # Never two in a row: the last computed step is the one before, which also repays the previous hit.
         ready = step in self.steps_open and history.steps[-1:] == [step - 1]
-        if ready and not self._vetoed and self._probe_passes(history, step, sketches):
+        if ready and not self._vetoed and self._is_safe(history, step, sketches):
             hidden.add_(history.forecast(self._trajectory.schedule, step))
             self._trajectory.mark_skipped()
             self.blocks_saved += len(self.span)
@@ -94,14 +96,17 @@ class SpanRun:
         history.enter(hidden)
         return False
 
-    def _probe_passes(self, history: History, step: int, sketches: list[Tensor]) -> bool:
+    def _is_safe(self, history: History, step: int, sketches: list[Tensor]) -> bool:
         if step - 1 in self._trajectory.skipped:  # by another condition, so this one's input was not exact either
             return False
         for stream, now, then in zip(STREAMS, sketches, history.sketches, strict=True):
-            change = float(span.probe_change(now, then, self.span.start))
+            change = span.change(now, then, range(self.span.start))
             if not change <= self._profile.probe_limit:
                 self.miss = f"the probe's {stream} changed by {change:.2f} at step {step}, over the profile's limit"
                 return False
+        if not history.drift <= _MOST_DRIFT:
+            self.miss = f"the span is not stable: its residual changed by {history.drift:.2f} a step before step {step}"
+            return False
         return True
 
     def _learn(self, history: History, step: int, sketches: list[Tensor], patched: Collection[int]) -> None:
@@ -115,4 +120,7 @@ class SpanRun:
                 [span.unsteadiness(*pair) for pair in zip(sketches, history.sketches, strict=True)]
             )
             self._next_span = span.steadiest(self._profile, self.span, list(self._unsteadiness), patched)
+        if history.sketches:
+            changes = (span.change(*pair, self._next_span) for pair in zip(sketches, history.sketches, strict=True))
+            history.drift = max(changes) / (step - history.sketched_at)
         history.sketches, history.sketched_at = sketches, step

@@ -24,16 +24,16 @@ def widest(profile: Profile, depth: int) -> range:
     return range(max(1, math.ceil(round(low * depth, 6))), min(depth - 1, math.floor(round(high * depth, 6))))
 
 
-def probe_change(now: Tensor, then: Tensor, start: int) -> Tensor:
-    """The relative L1 change of the residual of the blocks before `start`. Sketches are `[boundaries, values]`."""
-    new, old = now[start] - now[0], then[start] - then[0]
-    return (new - old).abs().sum() / old.abs().sum().clamp(min=1e-30)
+def change(now: Tensor, then: Tensor, blocks: range) -> float:
+    """The relative L1 change of the residual of `blocks`, between two sketches `[boundaries, values]`."""
+    new, old = (sketches[blocks.stop] - sketches[blocks.start] for sketches in (now, then))
+    return float((new - old).abs().sum() / old.abs().sum().clamp(min=1e-30))
 
 
 def unsteadiness(now: Tensor, then: Tensor) -> Tensor:
     """`[start, stop]`: how much each span's residual changed between two computed steps, against the stack's output."""
-    change = (now - then) / now[-1].norm().clamp(min=1e-30)
-    return torch.cdist(change, change, compute_mode="donot_use_mm_for_euclid_dist").cpu()
+    moved = (now - then) / now[-1].norm().clamp(min=1e-30)
+    return torch.cdist(moved, moved, compute_mode="donot_use_mm_for_euclid_dist").cpu()
 
 
 def steadiest(profile: Profile, current: range, by_stream: Sequence[Tensor], patched: Collection[int] = ()) -> range:

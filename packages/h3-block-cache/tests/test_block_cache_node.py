@@ -17,6 +17,11 @@ def cached(model, **inputs):
     return host.pack_node("h3-block-cache", "H3PacksBlockCache").execute(model=model, **inputs).result[0]
 
 
+def shake(step, hidden):
+    noise = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(step))
+    return hidden + hidden.std() * noise.to(hidden)
+
+
 def blocks_by_step(model, job=EIGHT):
     steps = []
     with blocks_run(model) as ran:
@@ -76,12 +81,13 @@ def test_either_streams_probe_can_refuse(model, shown, stream, rows):
     assert f"the probe's {stream} changed" in shown[-1]
 
 
-def test_an_unsteady_block_is_found_and_left_out_of_the_span(model, shown):
-    def shake(step, hidden):
-        return hidden + hidden.std() * torch.randn(hidden.shape, generator=torch.Generator().manual_seed(step)).to(
-            hidden
-        )
+@pytest.mark.parametrize(("steps", "index"), [(4, 10), (8, 5)])
+def test_a_span_that_cannot_avoid_an_unsteady_block_is_not_reused(model, shown, steps, index):
+    assert blocks_by_step(cached(foreign.disturbed(model, index, shake)), replace(EIGHT, steps=steps)) == [ALL] * steps
+    assert "not stable" in shown[-1]
 
+
+def test_an_unsteady_block_is_found_and_left_out_of_the_span(model, shown):
     by_step = blocks_by_step(cached(foreign.disturbed(model, 10, shake)))
     assert by_step == [ALL, ALL, ALL, [0, 10, 11], ALL, [0, 10, 11], ALL, ALL]
     assert "blocks 1–9 of 12" in shown[-1]

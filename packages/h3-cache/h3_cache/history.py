@@ -49,7 +49,8 @@ class History:
         if not all(velocity.isfinite().all() for velocity in velocities):
             self._broken.add(step)
         for stream, velocity in enumerate(velocities):
-            self._store.put((self._name, slot, stream), velocity.clone())
+            # Contiguous, as in host memory: the same sums in the same order, wherever it is kept.
+            self._store.put((self._name, slot, stream), velocity.clone(memory_format=torch.contiguous_format))
         return audit
 
     def drop(self) -> None:

@@ -32,13 +32,19 @@ def apply_cache(model: Any, settings: Settings, reporter: Reporter) -> Any:
         reporter,
         partial(_scope, settings, reporter),
         **asdict(settings),
-        cache_claim=lambda steps: 2 if settings.reuse_threshold else 0,
+        cache_claim=partial(_claim, settings),
         cache_bytes=partial(cache_bytes, settings),
         cache_place=PLACES[settings.device],
     )
 
 
-def cache_bytes(settings: Settings, *, target_rows: int, row_bytes: int, **_: int) -> int:
+def _claim(settings: Settings, steps: int) -> int:
+    """Against another of our caches on the same model: none unless this one could skip a step."""
+    can_skip = settings.reuse_threshold > 0 and any(not settings.forbids(step, steps, 0) for step in range(1, steps))
+    return 2 if can_skip else 0
+
+
+def cache_bytes(settings: Settings, *, rows: int, target_rows: int, row_bytes: int) -> int:
     """The most that is kept for one condition."""
     if settings.reuse_threshold == 0:
         return 0

@@ -77,7 +77,7 @@ def decide(settings: Settings, schedule: Schedule, step: int, skipped: Collectio
     if math.isinf(found):
         return NOT_FINITE
     if schedule.noise_removed(step) > _LARGEST_SHARE:
-        return Verdict(False, "too few steps would be left to repay the error")
+        return Verdict(False, "the step is too long to forecast (too few steps, or a steep scheduler: use simple)")
 
     scale = math.sqrt(settings.reuse_threshold / Settings.reuse_threshold)
     budget = round(schedule.steps * (1 - 1 / (1 + _SKIPS_PER_EVALUATION * scale)))

@@ -69,7 +69,11 @@ class Demand:
 
     def cache_bytes(self, clip: Clip) -> tuple[int, str | None]:
         """For one condition, and its place. Only one cache runs at a time, so the larger counts."""
-        target = {"target_rows": clip.video + clip.audio, "row_bytes": self.sizes.hidden * self.sizes.itemsize}
+        target = {
+            "rows": clip.rows,
+            "target_rows": clip.video + clip.audio,
+            "row_bytes": self.sizes.hidden * self.sizes.itemsize,
+        }
         return max(((int(count(**target)), place) for place, count in self.cache), default=(0, None))
 
     def overflows(self, clip: Clip) -> bool:
