@@ -12,8 +12,6 @@ from .. import host, memory, quantised, weights
 from ..sampling import REAL_CLIPS, Clip, Job, Shape, sample
 from . import Settings, device, device_name, seconds, table
 
-CLIPS = REAL_CLIPS  # as the residency section imports it
-
 
 def run(settings: Settings) -> None:
     if settings.quick:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from .. import host, memory, miniature, weights
-from ..sampling import Job, Shape, conditioning, keyframes, latent, references, sample
+from ..sampling import REAL_CLIPS, Job, Shape, conditioning, keyframes, latent, references, sample
 from . import Settings, device, device_name, table
-from .attn_chunk import CLIPS, in_model_call
+from .attn_chunk import in_model_call
 
 MODES = ("stock", "low_vram")
 TWELFTH = weights.Widths(448, 14, 32, 1216)
@@ -125,7 +125,7 @@ def _errors(title: str, cases: Iterable[Case]) -> None:
 def _times(repeats: int) -> Iterator[tuple[object, ...]]:
     node = host.pack_node("h3-residency", "H3PacksResidencyStrategy")
     model = in_mode(weights.random_model(weights.Widths(128, weights.FULL.heads, 32, 192), 50), "auto")
-    for name, shape in CLIPS.items():
+    for name, shape in REAL_CLIPS.items():
         job = _job(shape, "image, audio")
         inputs = {"latent": latent(job), "conditioning": conditioning(model, job.prompt, **job.conditions)}
         times = []
@@ -141,7 +141,7 @@ def _full_width() -> None:
     shapes = [
         Shape(2, 45, 45, 8),
         Shape(12, 31, 53, 65),
-        *list(CLIPS.values())[:2],
+        *list(REAL_CLIPS.values())[:2],
     ]  # stock overflows its kernels on the longest
     cases = ((model, shape, kinds) for shape in shapes for kinds in CONDITIONS)
     _errors(f"Full-width random weights, two blocks, torch's allocator, {device_name()}.", cases)
@@ -163,7 +163,7 @@ def under_cap(model: Any, gib: float, mode: str) -> Iterator[tuple[object, ...]]
     management.soft_empty_cache()
     taken = max(0, torch.cuda.mem_get_info(device())[0] - int(gib * GIB))
     ballast = torch.empty(taken, dtype=torch.uint8, device=device())
-    patched, job = in_mode(model, mode), Job(steps=2, shape=next(iter(CLIPS.values())))
+    patched, job = in_mode(model, mode), Job(steps=2, shape=next(iter(REAL_CLIPS.values())))
     if (frames := plan(patched, job)["fit"]["longest_frames"]) is None:
         yield gib, mode, "", "", "no length is said to fit"
         return
