@@ -79,9 +79,9 @@ def assert_says(ui, node_type, pattern):
     )
 
 
-def test_every_pack_ships_the_same_script():
-    scripts = [next(pack.glob("*/web/summary.js")).read_bytes() for pack in PACKS]
-    assert len(set(scripts)) == 1
+def test_five_packs_serve_one_summary_script(comfyui):
+    (script,) = (path for path in comfyui.request("/extensions").json() if path.endswith("summary.js"))
+    assert "registerExtension" in comfyui.request(script).text
 
 
 def test_the_address_of_serve_opens_the_cache_on_the_miniature(visited):

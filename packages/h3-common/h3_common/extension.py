@@ -1,11 +1,12 @@
 """What a pack's `comfy_entrypoint` returns."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from comfy_api.latest import ComfyExtension
 
-from . import legacy
+from . import host, legacy
 
 CATEGORY = "h3-packs"
 
@@ -15,6 +16,8 @@ class Pack(ComfyExtension):
         self._nodes, self._originals = list(nodes), originals
 
     async def on_load(self) -> None:
+        # The first pack to load serves the summary box for all. A pack's own WEB_DIRECTORY holds its node help.
+        host.serve_scripts("h3-packs-summary", Path(__file__).resolve().parent / "web")
         for node, original in self._originals.items():
             legacy.register(node, original)
 

@@ -119,6 +119,14 @@ def prompt_server() -> Any | None:
     return getattr(getattr(module, "PromptServer", None), "instance", None)
 
 
+def serve_scripts(name: str, folder: Path) -> None:
+    """Have the front end load the scripts in `folder`, unless that name is taken. Without a server there is none."""
+    if prompt_server() is not None:
+        import nodes
+
+        nodes.EXTENSION_WEB_DIRS.setdefault(name, str(folder))
+
+
 def comfyui_version() -> str:
     """For reports only."""
     import comfyui_version

@@ -1,9 +1,8 @@
-// Shows what an h3-packs node reports, in a box that fits the text and can be copied from. Every pack ships this file.
+// Shows what an h3-packs node reports, in a box that fits the text and can be copied from.
 // The front end's own box shows three lines, breaks words, drops what looks like a tag, and misses nodes in subgraphs.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
-const EXTENSION = "h3-packs.summary";
 // The front end writes to the widget of this name, and adds its own only where there is none.
 const WIDGET = "$$node-text-preview";
 const WAITING = "The summary appears here after a run.";
@@ -109,21 +108,19 @@ function show(id, text) {
   if (widget && text) widget.value = text;
 }
 
-if (!app.extensions.some((extension) => extension.name === EXTENSION)) {
-  app.registerExtension({
-    name: EXTENSION,
-    setup() {
-      document.head.append(element("style", { textContent: STYLE }));
-      api.addEventListener("progress_text", ({ detail }) => show(detail.nodeId, detail.text));
-      // The server repeats this event, and not the one above, for a node whose result it still has.
-      api.addEventListener("executed", ({ detail }) => show(detail.node, detail.output?.text?.[0]));
-      // The front end says only that the node failed, and keeps the reason inside a stack trace.
-      api.addEventListener("execution_error", ({ detail }) => show(detail.node_id, detail.exception_message.trim()));
-    },
-    nodeCreated(node) {
-      if (!node.comfyClass?.startsWith("H3Packs")) return;
-      addSummary(node);
-      node.setSize([Math.max(node.size[0], FIRST_WIDTH), node.size[1]]); // a saved node gets its own size afterwards
-    },
-  });
-}
+app.registerExtension({
+  name: "h3-packs.summary",
+  setup() {
+    document.head.append(element("style", { textContent: STYLE }));
+    api.addEventListener("progress_text", ({ detail }) => show(detail.nodeId, detail.text));
+    // The server repeats this event, and not the one above, for a node whose result it still has.
+    api.addEventListener("executed", ({ detail }) => show(detail.node, detail.output?.text?.[0]));
+    // The front end says only that the node failed, and keeps the reason inside a stack trace.
+    api.addEventListener("execution_error", ({ detail }) => show(detail.node_id, detail.exception_message.trim()));
+  },
+  nodeCreated(node) {
+    if (!node.comfyClass?.startsWith("H3Packs")) return;
+    addSummary(node);
+    node.setSize([Math.max(node.size[0], FIRST_WIDTH), node.size[1]]); // a saved node gets its own size afterwards
+  },
+});
