@@ -153,6 +153,7 @@ def running(
                 yield server
             finally:
                 process.kill()  # all its state is in the temporary folder
+                process.wait()  # Popen itself does not wait after a Ctrl+C
 
 
 def _link(folder: Path, targets: Iterable[Path]) -> None:

@@ -21,7 +21,7 @@ def draw(clips: dict[str, Clip], pictures: Callable[[Tensor], Tensor], title: st
     audio_errors = [(clip.audio - stock.audio)[0].square().mean(1).sqrt() for clip in clips.values()]
 
     figure = Figure(figsize=(11, 0.8 + len(clips) * (0.15 + 1.55 * height / width)), dpi=100, layout="constrained")
-    figure.suptitle(title, fontsize="medium")
+    figure.suptitle(title, fontsize="medium", parse_math=False)
     grid = figure.subplots(len(clips), _FRAMES + 2, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     for row, (label, clip) in enumerate(clips.items()):
         for axes, frame in zip(grid[row], pictures(clip.video.float())[chosen], strict=False):
