@@ -36,7 +36,9 @@ def dynamic_vram(model: Any) -> Iterator[tuple[Any, list[tuple[str, int]]]]:
     )
     with ExitStack() as stack:
         stack.enter_context(patch("comfy.model_prefetch.comfy", seen_by_queue))
-        stack.enter_context(patch("comfy_aimdo.model_vbar.vbar_unpin", lambda v: events.append(("release", v))))
+        # Held to aimdo's real signature. It pins a weight when it is fetched, and must be told once to let go.
+        unpin = stack.enter_context(patch("comfy_aimdo.model_vbar.vbar_unpin", autospec=True))
+        unpin.side_effect = lambda allocation: events.append(("release", allocation))
         for index, block in enumerate(model.model.diffusion_model.blocks):
             # The queue streams modules that have a `_v`. q_norm is the one whose forward the block never calls.
             stack.enter_context(patch.object(block.attn.q_norm, "_v", index, create=True))
