@@ -84,7 +84,7 @@ def describe(comparison: Comparison, stock: Any, patched: Any, task: Task) -> st
             f"- Model: {len(net.blocks)} blocks, hidden {net.hidden_size}, {stock.model.get_dtype_inference()}",
             f"- h3-packs on the stock model: {_packs(stock)}",
             f"- h3-packs on the patched model: {_packs(patched)}",
-            f"- Machine: {_device_name(stock.load_device)}, ComfyUI {host.comfyui_version()}, torch {torch.__version__}",
+            f"- On: {_device_name(stock.load_device)}, ComfyUI {host.comfyui_version()}, torch {torch.__version__}",
         ]
     )
 
