@@ -7,7 +7,7 @@ from . import gate
 from ._common.report import size
 from .clip import LENGTHS
 from .fit import AUTO
-from .policy import REPORT_ONLY
+from .policy import GIB, REPORT_ONLY
 
 BAR_CELLS = 24
 _SHADES = {"weights": "█", "activations": "▓", "caches": "▒", "others": "▚", "free": "░"}
@@ -34,13 +34,22 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     else:
         yield (
             f"{prediction['frames']} frames, {report['rows']:,} rows, {prediction['expected_mode']}: "
-            f"{size(report['predicted_activation_bytes'])} of activations."
+            f"{size(report['predicted_activation_bytes'])} of activations, "
+            f"and {size(prediction['sampler_bytes'])} for the sampler."
         )
         yield from _verdict(report) if fit["fits"] is not None else [f"No verdict: {fit['reason']}."]
-    verb = "changes nothing, and recommends" if report["strategy"] == REPORT_ONLY else "reserves"
-    yield f"{report['strategy']} {verb} {size(report['recommended_reserve_gib'] * 2**30)}."
+    yield _reserve(report)
     yield gate.describe(report["gate"]["conditions"])
     yield from report["notes"]
+
+
+def _reserve(report: dict[str, Any]) -> str:
+    strategy, asked = report["strategy"], report["recommended_reserve_gib"] * GIB
+    if strategy == REPORT_ONLY:
+        return f"{strategy} changes nothing, and recommends {size(asked)}."
+    if (own := report["telemetry"]["host_reserve_bytes"]) > asked:
+        return f"{strategy} asks for {size(asked)}, so the {size(own)} already reserved stays in force."
+    return f"{strategy} reserves {size(asked)}."
 
 
 def _verdict(report: dict[str, Any]) -> Iterator[str]:

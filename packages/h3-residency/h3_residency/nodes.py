@@ -8,6 +8,7 @@ from comfy_api.latest import io
 
 from . import display, planner
 from ._common.extension import CATEGORY, Pack
+from ._common.inputs import require_choice
 from ._common.legacy import Original
 from ._common.report import Reporter
 from .fit import STRATEGIES
@@ -125,8 +126,7 @@ class H3PacksPolicyLoader(io.ComfyNode):
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str = "default", vram_policy: Any = None) -> io.NodeOutput:
         policy = Policy.read(vram_policy)
-        if weight_dtype not in (types := _loader_choices("weight_dtype")):
-            raise ValueError(f"weight_dtype must be one of {', '.join(types)}, not {weight_dtype!r}.")
+        require_choice("weight_dtype", weight_dtype, _loader_choices("weight_dtype"))
 
         def load() -> Any:
             return host_nodes.UNETLoader().load_unet(unet_name, weight_dtype)[0]

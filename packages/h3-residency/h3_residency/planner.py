@@ -9,6 +9,7 @@ import comfy.model_management
 from . import gate, telemetry
 from ._common import footprint
 from ._common.detect import require_h3
+from ._common.inputs import require_choice
 from ._common.report import size
 from .clip import Clip
 from .demand import STOCK, Demand
@@ -54,8 +55,7 @@ class Fit:
 def plan(
     title: str, strategy: str, epoch: int, model: Any, clip: Any, latent: Any, conditioning: Any
 ) -> dict[str, Any]:
-    if strategy not in STRATEGIES:
-        raise ValueError(f"strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}.")
+    require_choice("strategy", strategy, STRATEGIES)
     if model is not None:
         require_h3(model, title)
     device = comfy.model_management.get_torch_device() if model is None else model.load_device
@@ -77,6 +77,8 @@ def plan(
         notes += _caveats(planned, predicted["prediction"]["expected_mode"])
 
     policy = Policy.make(REPORT_ONLY if strategy == REPORT_ONLY else FIXED, reserve, epoch)
+    if policy.mode != REPORT_ONLY and not state["aimdo"]["active"]:
+        notes.append(f"require_dynamic_vram cannot apply: {state['aimdo']['reason']}. A run goes on without it.")
     conditions = gate.present_state(policy, state["device"], state["host_commit"])
     if not missing:
         fit = predicted["fit"]
@@ -158,7 +160,7 @@ def _caveats(planned: Plan, mode: str) -> Iterator[str]:
     if mode in (STOCK, footprint.MODES[0]) and demand.overflows(planned.clip):
         yield "At this length ComfyUI's own block crosses the 32-bit limits of GPU kernels: use low_vram."
     if demand.cache:
-        yield "The cache figure is for one condition. CFG above 1 doubles it."
+        yield "The cache figure is for one condition. CFG above 1 can double it."
     card, budget = planned.card, planned.budget()
     if not card.dynamic and budget.resident < card.weights and card.host_estimate(planned.clip) > budget.need:
         estimate = size(card.host_estimate(planned.clip))

@@ -15,6 +15,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_minimax_h3 import EmptyMiniMaxH3LatentAV
 
 from h3_common import host as common_host
+from h3_common.report import size
 from h3_kit import foreign, host, memory, quantised, weights
 from h3_kit.bench.residency import TWELFTH, computing_in, in_mode, measured, plan, under_cap
 from h3_kit.sampling import Job, Shape, conditioning, drawn, keyframes, latent, references, sample
@@ -74,6 +75,33 @@ def test_it_runs_with_nothing_connected(node, strategy, gib):
     assert (report["rows"], report["predicted_activation_bytes"]) == (None, None)
     assert "connect model, latent, conditioning" in report["prediction"]["reason"]
     assert "no guarantee" in report["gate"]["note"]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "line"),
+    [
+        ("faster", "faster asks for 2.0 GiB, so the 5.0 GiB already reserved stays in force."),
+        ("minimum_memory", "minimum_memory reserves 6.0 GiB."),
+        ("report_only", "report_only changes nothing, and recommends 4.0 GiB."),
+    ],
+)
+def test_the_node_names_the_reserve_that_would_be_in_force(node, monkeypatch, shown, strategy, line):
+    monkeypatch.setattr(management, "EXTRA_RESERVED_VRAM", 5 * GIB)
+    node.execute(strategy)
+    assert line in shown[-1]
+
+
+@pytest.mark.parametrize("strategy", ["report_only", "balanced"])
+def test_the_report_says_before_the_run_what_of_a_policy_cannot_apply(node, strategy):
+    notes = json.loads(node.execute(strategy).result[3])["notes"]
+    assert any("require_dynamic_vram cannot apply" in note for note in notes) == (strategy != "report_only")
+
+
+def test_the_first_line_adds_up_to_the_bars_activations(small, shown):
+    report = plan(small, JOB)
+    call, sampler = report["predicted_activation_bytes"], report["prediction"]["sampler_bytes"]
+    assert f"{size(call)} of activations, and {size(sampler)} for the sampler." in shown[-1]
+    assert f"activations {size(call + sampler)}" in shown[-1]
 
 
 def test_the_schema_is_the_contract(node):
@@ -313,7 +341,7 @@ def test_the_node_shows_a_bar_and_advice_that_works(on_a_card, shown):
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        ({"strategy": "fastest"}, "strategy must be one of.*'fastest'"),
+        ({"strategy": "fastest"}, "strategy is 'fastest'.*report_only"),
         ({"policy_epoch": -1}, "policy_epoch"),
         ({"policy_epoch": "1"}, "policy_epoch"),
         ({"model": torch.nn.Linear(1, 1)}, "H3.*Linear"),
