@@ -1,6 +1,7 @@
 """h3-block-cache against fewer steps at the same cost, with and without a speed LoRA."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from .. import host, miniature, weights
@@ -8,8 +9,8 @@ from . import Settings, device_name, step_cost, table
 from .fidelity import Clips, miniatures
 
 
-def ours(model: Any) -> Any:
-    return host.pack_node("h3-block-cache", "H3PacksBlockCache").execute(model).result[0]
+def ours(model: Any, profile: str = "auto") -> Any:
+    return host.pack_node("h3-block-cache", "H3PacksBlockCache").execute(model, profile).result[0]
 
 
 def run(settings: Settings) -> None:
@@ -27,7 +28,8 @@ def run(settings: Settings) -> None:
     def rows() -> Iterator[list[object]]:
         for name, model, steps in cases:
             clips = Clips(model, count, sampler="euler", steps=steps)
-            score = clips.score(ours)
+            # By name, because from ComfyUI 0.31 `auto` declines the hit that this row measures.
+            score = clips.score(partial(ours, profile="4-step LoRA" if steps == 4 else "auto"))
             yield [
                 name,
                 steps,
@@ -37,7 +39,7 @@ def run(settings: Settings) -> None:
             ]
 
     table(
-        f"euler and profile auto, against fewer steps at the same cost, on {device_name()}, means of {count} clips",
+        f"euler, against fewer steps at the same cost, on {device_name()}, means of {count} clips",
         ["Weights", "Steps", "Speed-up in blocks", "Video dB", "Audio dB", "Fewer steps: video", "audio"],
         rows(),
     )

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from . import history
-from ._common import loop, repayment
+from ._common import host, loop, repayment
 from ._common.detect import require_h3
 from ._common.inputs import require_choice
 from ._common.patch import Run, patch_model
 from ._common.report import Reporter
 from ._common.storage import Place, Store, require_gpu
 from ._common.trajectory import Trajectory
-from .profiles import AUTO, PROFILES, choose
+from .profiles import AUTO, PROFILES, Profile, choose
 from .run import SpanRun
 
 PACK = "h3-block-cache"
@@ -51,7 +51,7 @@ def _scope(asked: str, place: Place, reporter: Reporter, run: Run) -> Iterator[N
     store = Store(place)
     trajectory = Trajectory(run, PACK, store, _REPAY_POINTS)
     # A sampler that calls the model more often shows it before step 2, and then the cache stands down.
-    profile, _ = choose(asked, run.schedule, one_call_a_step=True)
+    profile, _ = choose(asked, run.schedule, one_call_a_step=True, rescales_audio=host.rescales_audio())
     cache = None
     if trajectory.refusal is None:
         cache = SpanRun(profile, len(run.net.blocks), trajectory, store)
@@ -59,16 +59,19 @@ def _scope(asked: str, place: Place, reporter: Reporter, run: Run) -> Iterator[N
     lines = ["The run stopped early."]
     try:
         yield
-        profile, why = choose(asked, run.schedule, trajectory.one_call_a_step)
-        lines = [f"Profile {profile.name}: {why}.", *_outcome(cache, trajectory, store, len(run.net.blocks))]
+        profile, why = choose(asked, run.schedule, trajectory.one_call_a_step, host.rescales_audio())
+        lines = [f"Profile {profile.name}: {why}.", *_outcome(cache, profile, trajectory, store, len(run.net.blocks))]
     finally:
         store.close()
         reporter.show("\n".join(lines))
 
 
-def _outcome(cache: SpanRun | None, trajectory: Trajectory, store: Store, depth: int) -> list[str]:
+def _outcome(cache: SpanRun | None, profile: Profile, trajectory: Trajectory, store: Store, depth: int) -> list[str]:
     if cache is None or (trajectory.refusal and not trajectory.skipped):
         return [f"No hit, 0% of blocks saved. Stood down: {trajectory.refusal}."]
+    if profile.most_hits == 0:
+        reason = "a hit measured no better than simply sampling 3 steps"
+        return [f"No hit, 0% of blocks saved: {reason}. To take one all the same, choose the profile {profile.name}."]
     if not cache.span:
         return [f"No hit, 0% of blocks saved: a model of {depth} blocks has no span between its first and last."]
     span = f"Span: blocks {cache.span[0]}–{cache.span[-1]} of {depth}."

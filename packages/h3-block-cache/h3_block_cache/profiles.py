@@ -1,7 +1,7 @@
 """How boldly to skip, by kind of run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ._common.schedule import Schedule
 
@@ -27,18 +27,13 @@ class Profile:
 # The probe limits admit what real H3's first block is known to do in the open steps: 0.06 to 0.17 at 20 steps,
 # and from 0.39 at 4.
 STANDARD = Profile("standard", None, probe_limit=0.3, largest_share=0.2)
-PROFILES = {
-    profile.name: profile
-    for profile in (
-        STANDARD,
-        Profile("4-step LoRA", 4, probe_limit=0.7, largest_share=0.35, most_hits=1),
-        Profile("8-step LoRA", 8, probe_limit=0.45, largest_share=0.25, most_hits=2),
-    )
-}
+FOUR_STEP = Profile("4-step LoRA", 4, probe_limit=0.7, largest_share=0.35, most_hits=1)
+EIGHT_STEP = Profile("8-step LoRA", 8, probe_limit=0.45, largest_share=0.25, most_hits=2)
+PROFILES = {profile.name: profile for profile in (STANDARD, FOUR_STEP, EIGHT_STEP)}
 
 
-def choose(asked: str, schedule: Schedule, one_call_a_step: bool) -> tuple[Profile, str]:
-    """The profile in force, and why."""
+def choose(asked: str, schedule: Schedule, one_call_a_step: bool, rescales_audio: bool) -> tuple[Profile, str]:
+    """The profile in force, and why. `rescales_audio` is the host's: with it, audio holds up well on few steps."""
     if asked == STANDARD.name:
         return STANDARD, "as asked"
     candidates = PROFILES.values() if asked == AUTO else [PROFILES[asked]]
@@ -49,6 +44,8 @@ def choose(asked: str, schedule: Schedule, one_call_a_step: bool) -> tuple[Profi
         mismatch = "the sigmas do not fall all the way from full noise to zero"
     elif not one_call_a_step:
         mismatch = "the sampler does not make one model call a step"
+    elif match is FOUR_STEP and asked == AUTO and rescales_audio:
+        return replace(match, most_hits=0), "a whole schedule of 4 steps, on which auto takes no hit with this ComfyUI"
     else:
         return match, f"a whole schedule of {schedule.steps} steps, one model call each"
     return STANDARD, mismatch if asked == AUTO else f"the chosen profile does not apply: {mismatch}"

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from h3_common.host import rescales_audio
 from h3_kit import foreign, host, miniature, weights
 from h3_kit.bench.fidelity import fewer_steps
 from h3_kit.prefetch import dynamic_vram
@@ -53,9 +54,19 @@ def test_eight_steps_and_their_summary(model, shown):
 
 @pytest.mark.parametrize(("steps", "hits"), [(4, [2]), (8, [2, 4])])
 def test_with_a_speed_lora(model, shown, steps, hits):
-    by_step = blocks_by_step(cached(weights.with_lora(model, miniature.speed_lora(steps))), replace(EIGHT, steps=steps))
+    by_step = blocks_by_step(
+        cached(weights.with_lora(model, miniature.speed_lora(steps)), profile=f"{steps}-step LoRA"),
+        replace(EIGHT, steps=steps),
+    )
     assert [step for step, ran in enumerate(by_step) if ran != ALL] == hits
     assert f"Profile {steps}-step LoRA" in shown[-1]
+
+
+def test_auto_at_four_steps_takes_its_hit_or_says_why_not(model, shown):
+    by_step = blocks_by_step(cached(model), replace(EIGHT, steps=4))
+    assert by_step == [ALL, ALL, ALL if rescales_audio() else EDGES, ALL]
+    assert "Profile 4-step LoRA" in shown[-1]
+    assert ("no better than simply sampling 3 steps" in shown[-1]) == rescales_audio()
 
 
 def test_heun_gets_standard_and_stands_down(model, shown):
@@ -83,7 +94,12 @@ def test_either_streams_probe_can_refuse(model, shown, stream, rows):
 
 @pytest.mark.parametrize(("steps", "index"), [(4, 10), (8, 5)])
 def test_a_span_that_cannot_avoid_an_unsteady_block_is_not_reused(model, shown, steps, index):
-    assert blocks_by_step(cached(foreign.disturbed(model, index, shake)), replace(EIGHT, steps=steps)) == [ALL] * steps
+    assert (
+        blocks_by_step(
+            cached(foreign.disturbed(model, index, shake), profile=f"{steps}-step LoRA"), replace(EIGHT, steps=steps)
+        )
+        == [ALL] * steps
+    )
     assert "not stable" in shown[-1]
 
 

@@ -31,9 +31,14 @@ def simple(steps, first=0, last=None):
     ],
 )
 def test_a_few_step_profile_needs_its_exact_trajectory(asked, schedule, one_call, chosen, why):
-    profile, reason = choose(asked, schedule, one_call)
+    profile, reason = choose(asked, schedule, one_call, rescales_audio=False)
     assert profile.name == chosen
     assert why in reason
+
+
+def test_auto_takes_no_hit_in_four_steps_where_three_are_as_good():
+    cases = [("auto", False), ("auto", True), ("4-step LoRA", True)]
+    assert [choose(asked, simple(4), True, rescales)[0].most_hits for asked, rescales in cases] == [1, 0, 1]
 
 
 def test_open_steps():
