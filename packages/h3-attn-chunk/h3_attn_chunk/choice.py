@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ._common.footprint import MODES, Sizes, peak_bytes
-from ._common.pieces import stock_addressable
 from ._common.report import size
 from .settings import AUTO, LEAST_TOKENS, LOW, NORMAL, ULTRA, Settings
 
@@ -26,10 +25,6 @@ def choose(settings: Settings, sizes: Sizes, free: float) -> Choice:
     return choice
 
 
-def overflows(sizes: Sizes) -> bool:
-    return not sizes.on_cpu and not stock_addressable(sizes.rows, sizes.inner, sizes.ffn)
-
-
 def _fastest(settings: Settings, sizes: Sizes, free: float) -> Choice:
     modes = MODES[MODES.index(settings.ceiling) :]
     if sizes.on_cpu and len(modes) > 1:
@@ -38,7 +33,7 @@ def _fastest(settings: Settings, sizes: Sizes, free: float) -> Choice:
     if settings.ceiling != NORMAL:
         reasons.append(f"memory_mode allows no more than {settings.ceiling}")
     for mode in modes:
-        if mode == NORMAL and overflows(sizes):
+        if mode == NORMAL and sizes.overflows:
             reasons.append(f"in {mode} {OVERFLOW}")
             continue
         need = _need(sizes, mode, settings.chunk_tokens)

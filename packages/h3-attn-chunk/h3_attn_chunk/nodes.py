@@ -5,12 +5,12 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from ._common.extension import CATEGORY, Pack
-from ._common.footprint import MODES
+from ._common.footprint import DEFAULT_TOKENS, MODES
 from ._common.inputs import require_choice
 from ._common.legacy import Original
 from ._common.report import Reporter
 from .patch import apply_to_guider, apply_to_model
-from .settings import AUTO, DEFAULT_TOKENS, LEAST_TOKENS, MOST_TOKENS, NORMAL, Settings
+from .settings import AUTO, LEAST_TOKENS, MOST_TOKENS, NORMAL, Settings
 from .state import describe
 
 ChunkState = io.Custom("H3_ATTENTION_CHUNK_STATE")

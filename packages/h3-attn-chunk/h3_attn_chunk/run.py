@@ -124,7 +124,7 @@ class Runner:
         self._plan, self._planned_rows = Plan(mode, sizes, free), sizes.rows
         self._state["mode"], self._state["mode_reason"] = mode, reason
         self._reporter.info(f"Mode {mode}: {reason}.")
-        if mode == NORMAL and choice.overflows(sizes):
+        if mode == NORMAL and sizes.overflows:
             self._reporter.warn(f"At {sizes.rows:,} rows {choice.OVERFLOW}, which may spoil the clip. Use low_vram.")
 
     def _advice(self, advice: str) -> str:

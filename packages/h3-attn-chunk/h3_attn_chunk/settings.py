@@ -7,7 +7,7 @@ from ._common.inputs import require_range
 
 NORMAL, LOW, ULTRA = MODES
 AUTO = "auto"
-LEAST_TOKENS, MOST_TOKENS, DEFAULT_TOKENS = 256, 65536, 8192
+LEAST_TOKENS, MOST_TOKENS = 256, 65536
 
 
 @dataclass(frozen=True)

@@ -22,3 +22,8 @@ def owner(patch: Any) -> str:
 def override_owner(options: Options) -> str | None:
     """Who holds the override slot, or None if it is empty."""
     return owner(options[OVERRIDE_SLOT]) if OVERRIDE_SLOT in options else None
+
+
+def attention_of(net: Any) -> Any:
+    """A module that tells the heads and their size. Another pack may have wrapped or replaced any block."""
+    return next(part for parts in (net.blocks, net.token_refiner) for part in parts.modules() if hasattr(part, "heads"))

@@ -18,3 +18,8 @@ def require_h3(model: Any, title: str) -> Any:
             "Connect a model loaded from an H3 checkpoint, or remove this node."
         )
     return net
+
+
+def compute_dtype(model: Any) -> Any:
+    """The type that `model` will compute in, with any node's change that is not yet applied."""
+    return model.get_model_object("manual_cast_dtype") or model.model.get_dtype()

@@ -16,8 +16,10 @@ from typing import Any
 import torch
 
 from . import host, pieces
+from .attention import attention_of
 
 MODES = ("normal", "low_vram", "ultra_low_vram")  # from the fastest and hungriest down
+DEFAULT_TOKENS = 8192
 SUB_QUADRATIC, WHOLE_MATRIX = 1, 2  # of `Sizes.scores`
 UNKNOWN, FUSED = 1, 2  # of `Sizes.override`
 PER_TENSOR, PER_CHANNEL = 1, 2  # of `Sizes.int8`
@@ -64,7 +66,7 @@ class Sizes:
         """Of a MiniMaxH3Model that computes in `dtype` on `device`."""
         # By their attributes, because another pack may have wrapped or replaced a block. The refiner has its widths.
         parts = [*net.blocks.modules(), *net.token_refiner.modules()]
-        attn = next(part for part in parts if hasattr(part, "head_dim"))
+        attn = attention_of(net)
         mlp = next(part for part in parts if hasattr(part, "fc2") and hasattr(part.fc2, "in_features"))
         weight = mlp.fc2.weight
         layout = getattr(weight, "_layout_cls", None)
@@ -103,13 +105,18 @@ class Sizes:
     def video(self) -> int:
         return max(0, self.rows - self.text - self.audio - self.reference_video - self.reference_audio)
 
+    @property
+    def overflows(self) -> bool:
+        """Whether the host's own block would cross the 32-bit limits of GPU kernels."""
+        return not self.on_cpu and not pieces.stock_addressable(self.rows, self.inner, self.ffn)
+
     def cut(self, chunk_tokens: int, spill: bool) -> pieces.Pieces:
         widths = self.hidden, self.heads, self.head_dim, self.ffn
         return pieces.cut(self.rows, *widths, chunk_tokens, spill=spill, scores=bool(self.scores))
 
 
 @lru_cache(maxsize=512)  # a planner asks about the same clip under several reserves
-def peak_bytes(sizes: Sizes, mode: str = "stock", chunk_tokens: int = 8192) -> int:
+def peak_bytes(sizes: Sizes, mode: str = "stock", chunk_tokens: int = DEFAULT_TOKENS) -> int:
     """The most that one model call holds at once beyond weights and inputs. `mode` is "stock" or one of MODES."""
     s = sizes
     if mode in ("stock", "normal"):

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ._common import footprint, pieces
+from ._common import footprint
 from ._common.attention import override_owner
+from ._common.detect import compute_dtype
 from ._common.footprint import Sizes
 from ._common.patch import declared
 from .clip import Clip
@@ -16,7 +17,6 @@ STOCK = "stock"
 ALLOWANCE = 1.05
 # Noise, start, state, the last two results, and for each of two conditions a sum, a count, a weight and an input.
 _SAMPLER_LATENTS = 13
-_DEFAULT_CHUNK_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,7 @@ class Demand:
     @classmethod
     def of(cls, model: Any) -> "Demand":
         packs = declared(model.model_options)
-        dtype = model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
-        sizes = Sizes.of(model.get_model_object("diffusion_model"), 0, dtype, model.load_device)
+        sizes = Sizes.of(model.get_model_object("diffusion_model"), 0, compute_dtype(model), model.load_device)
         if override_owner(model.model_options["transformer_options"]):
             sizes = replace(sizes, override=footprint.FUSED if "h3-strict-backend" in packs else footprint.UNKNOWN)
         caches = tuple((pack["cache_place"], pack["cache_bytes"]) for pack in packs.values() if "cache_bytes" in pack)
@@ -42,7 +41,7 @@ class Demand:
 
     def in_mode(self, mode: str) -> "Demand":
         """As it would be with H3 Low VRAM in `mode`."""
-        tokens = self.chunk_tokens or _DEFAULT_CHUNK_TOKENS
+        tokens = self.chunk_tokens or footprint.DEFAULT_TOKENS
         return replace(self, memory_mode=mode, chunk_tokens=tokens, streaming=partial(_own_formula, mode, tokens))
 
     def activation_bytes(self, clip: Clip, free: int) -> int:
@@ -77,8 +76,7 @@ class Demand:
         return max(((int(count(**target)), place) for place, count in self.cache), default=(0, None))
 
     def overflows(self, clip: Clip) -> bool:
-        """Whether the host's own block would cross the 32-bit limits of GPU kernels."""
-        return not self.sizes.on_cpu and not pieces.stock_addressable(clip.rows, self.sizes.inner, self.sizes.ffn)
+        return self._sized(clip).overflows
 
     def _sized(self, clip: Clip) -> Sizes:
         return replace(

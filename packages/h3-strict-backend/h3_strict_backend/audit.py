@@ -1,18 +1,12 @@
 """Check one model call: every block that computes sends all of its attention through the override."""
 
 from collections.abc import Callable
-from typing import Any
 
-from ._common.attention import owner
+from ._common.attention import attention_of, owner
 from ._common.loop import Block, BlockArgs, Call
 from .override import TALLY_KEY, StrictOverride
 from .tally import Layout, Tally
 from .watch import AttentionWatch
-
-
-def attention_of(net: Any) -> Any:
-    """A module that tells the heads and their size. Another pack may have wrapped or replaced any block."""
-    return next(part for parts in (net.blocks, net.token_refiner) for part in parts.modules() if hasattr(part, "heads"))
 
 
 class Audit:

@@ -4,12 +4,11 @@ from functools import partial
 from typing import Any
 
 from ._common import host
-from ._common.attention import OVERRIDE_SLOT, override_owner, owner
-from ._common.detect import require_h3
+from ._common.attention import OVERRIDE_SLOT, attention_of, override_owner, owner
+from ._common.detect import compute_dtype, require_h3
 from ._common.inputs import require_choice
 from ._common.patch import patch_model
 from ._common.report import Reporter
-from .audit import attention_of
 from .backends import BACKENDS
 from .override import StrictOverride
 from .receipt import History
@@ -33,8 +32,7 @@ def apply_strict(model: Any, mode: str, reporter: Reporter, history: History) ->
     require_choice("mode", mode, BACKENDS)
     backend = BACKENDS[mode]
     override = StrictOverride(backend, backend.resolve(model.load_device))
-    dtype = model.get_model_object("manual_cast_dtype") or model.model.get_dtype()
-    trial = Trial(attention_of(net), dtype, model.load_device)
+    trial = Trial(attention_of(net), compute_dtype(model), model.load_device)
     trial.require_right(override)
 
     clone = patch_model(model, "h3-strict-backend", reporter, partial(verified, override, reporter, history))

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from . import finite, receipt
 from ._common import host, loop
+from ._common.attention import attention_of
 from ._common.patch import Run
 from ._common.report import Reporter
 from ._common.schedule import Schedule
-from .audit import Audit, attention_of
+from .audit import Audit
 from .override import StrictOverride
 from .tally import Layout
 
