@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ._common.footprint import MODES
+from ._common.footprint import DEFAULT_TOKENS, MODES
 from ._common.inputs import require_range
 
 NORMAL, LOW, ULTRA = MODES
