@@ -71,6 +71,15 @@ def test_a_frozen_example_runs(comfyui, path):
             assert container.streams.video[0].frames == Graph.size.length
 
 
+def test_a_summary_goes_to_this_workflows_node_after_an_equal_one_with_another_id(comfyui):
+    saved = json.dumps(shrink_prompt(read(FIXTURES / "frozen/0.1.0/stack-fastest-20-steps.api.json"), Graph.size))
+    for seed, node_id in enumerate(["first", "second"], 900):
+        prompt = json.loads(saved.replace('"10"', f'"{node_id}"'))
+        (noise,) = (entry for entry in prompt.values() if entry["class_type"] == "RandomNoise")
+        noise["inputs"]["noise_seed"] = seed
+        assert set(comfyui.run(prompt).texts) == {node_id}
+
+
 def test_the_original_nodes_run_as_ours_with_their_values(comfyui):
     prompt = originals()
     outcome = comfyui.run(prompt)

@@ -65,6 +65,7 @@ class H3PacksAttentionChunking(io.ComfyNode):
             ],
             outputs=[io.Guider.Output(display_name="guider"), _state()],
             hidden=[io.Hidden.unique_id],
+            not_idempotent=True,
         )
 
     @classmethod
@@ -92,6 +93,7 @@ class H3PacksLowVRAM(io.ComfyNode):
             inputs=[io.Model.Input("model"), _mode("memory_mode"), _chunk_tokens()],
             outputs=[io.Model.Output(), _state()],
             hidden=[io.Hidden.unique_id],
+            not_idempotent=True,
         )
 
     @classmethod
@@ -115,6 +117,7 @@ class H3PacksChunkReport(io.ComfyNode):
             ],
             outputs=[io.Latent.Output(), io.String.Output(display_name="text")],
             hidden=[io.Hidden.unique_id],
+            not_idempotent=True,
             is_output_node=True,
         )
 

@@ -16,7 +16,11 @@ class Reporter:
 
     @classmethod
     def for_node(cls, node: Any) -> "Reporter":
-        """Call inside `execute`, of a node whose schema has `hidden=[io.Hidden.unique_id]`."""
+        """Call inside `execute`, of a node whose schema has `hidden=[io.Hidden.unique_id]`.
+
+        A node that reports later, during a run, also needs `not_idempotent=True`. Without it the server reuses the
+        output of a node with equal inputs from another workflow, and the summary goes to that node's id.
+        """
         return cls(node.define_schema().display_name, node.hidden.unique_id if node.hidden else None)
 
     def info(self, text: str) -> None:

@@ -59,6 +59,7 @@ class H3PacksResidencyStrategy(io.ComfyNode):
                 io.String.Output("report_json", tooltip="Every figure, for scripts."),
             ],
             hidden=[io.Hidden.unique_id],
+            not_idempotent=True,
             is_output_node=True,
         )
 
@@ -98,6 +99,7 @@ class H3PacksApplyPolicy(io.ComfyNode):
             inputs=[io.Model.Input("model"), _policy_input()],
             outputs=[io.Model.Output()],
             hidden=[io.Hidden.unique_id],
+            not_idempotent=True,
         )
 
     @classmethod
@@ -121,6 +123,7 @@ class H3PacksPolicyLoader(io.ComfyNode):
             ],
             outputs=[io.Model.Output()],
             hidden=[io.Hidden.unique_id],
+            not_idempotent=True,
         )
 
     @classmethod
