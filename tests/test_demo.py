@@ -24,6 +24,13 @@ from h3_kit.server import PACKS
 from h3_kit.workflows.usual import Graph, Size
 
 
+def is_server(child):
+    try:
+        return "--port" in child.cmdline()
+    except psutil.NoSuchProcess:  # A short-lived child has ended since it was listed. A zombie raises this too.
+        return False
+
+
 @contextmanager
 def started(out, *arguments):
     """The demo's process, and that of its server."""
@@ -32,7 +39,7 @@ def started(out, *arguments):
     with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment) as process:
         servers = []
         try:
-            while not (servers := [child for child in process.children() if "--port" in child.cmdline()]):
+            while not (servers := list(filter(is_server, process.children()))):
                 assert process.poll() is None, process.stdout.read()
                 time.sleep(0.1)
             yield process, servers[0]
@@ -55,6 +62,12 @@ def gone(server, seconds=0):
 def row(report, label):
     """The cells of the first row with that label."""
     return re.search(rf"^\| {label} \| (.*) \|$", report, re.MULTILINE)[1].split(" | ")
+
+
+def test_a_child_that_has_just_ended_is_not_taken_for_the_server():
+    with psutil.Popen([sys.executable, "-c", "", "--port"]) as child:
+        assert gone(child, seconds=30)
+        assert not is_server(child)
 
 
 def test_the_demo_shows_all_five_packs_and_leaves_its_results(tmp_path):
