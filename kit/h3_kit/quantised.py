@@ -1,6 +1,5 @@
 """Models whose blocks have quantised weights, made with comfy-kitchen and opened by the host's own loader."""
 
-import inspect
 import json
 from typing import Any
 
@@ -25,15 +24,11 @@ PROJECTIONS = ("attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2")
 
 
 def loadable(name: str) -> bool:
-    """Whether this host can open one of FORMATS. ComfyUI 0.30 has no W4A8, and kitchen 0.2.31 no W6A8."""
+    """Whether this host can open one of FORMATS. ComfyUI 0.30 has neither W4A8 nor W6A8."""
     host.boot()
     from comfy.quant_ops import QUANT_ALGOS
-    from comfy_kitchen.tensor import quantize_w4a8_int8_weight
 
-    form, how = FORMATS[name]
-    return form in QUANT_ALGOS and (
-        "bits" not in how or "bits" in inspect.signature(quantize_w4a8_int8_weight).parameters
-    )
+    return FORMATS[name][0] in QUANT_ALGOS
 
 
 @torch.inference_mode()  # as under the server: the host cannot move quantised weights that were made outside it

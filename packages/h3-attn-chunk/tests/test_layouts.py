@@ -1,7 +1,5 @@
 """Some outputs of a quantised weight, taken in its own layout, are those outputs of the whole."""
 
-import inspect
-
 import pytest
 import torch
 from comfy_kitchen import tensor as kitchen
@@ -30,8 +28,6 @@ def drawn(*shape):
 
 
 def quantised(name, how):
-    if "bits" in how and "bits" not in inspect.signature(kitchen.get_layout_class(name).quantize).parameters:
-        pytest.skip("this comfy-kitchen has no W6A8")
     return kitchen.QuantizedTensor.from_float(drawn(OUTPUTS, INPUTS), name, **how)
 
 
