@@ -6,17 +6,18 @@ from typing import Any
 import nodes as host_nodes
 from comfy_api.latest import io
 
-from . import display, planner
 from ._common.node.extension import Pack
 from ._common.node.inputs import require_choice
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
 from ._common.node.schema import reporting_schema
-from .fitting import MOST_LIMIT_GIB, STOP, WHEN_TOO_LARGE, apply_fit
-from .patch import apply_policy, load_with_policy
-from .policy import LAST_EPOCH, REPORT_ONLY, Policy
-from .strategy import STRATEGIES
-from .wiring import Wiring
+from .h3_fit.patch import MOST_LIMIT_GIB, STOP, WHEN_TOO_LARGE, apply_fit
+from .planning.report import plan
+from .planning.strategy import STRATEGIES
+from .planning.summary import summary
+from .planning.wiring import Wiring
+from .policies.patch import apply_policy, load_with_policy
+from .policies.policy import LAST_EPOCH, REPORT_ONLY, Policy
 
 VramPolicy = io.Custom("H3_T8_VRAM_POLICY")
 
@@ -116,8 +117,8 @@ class H3PacksResidencyStrategy(io.ComfyNode):
     ) -> io.NodeOutput:
         reporter = Reporter.for_node(cls)
         wiring = Wiring.of(cls.hidden.prompt if cls.hidden else None, reporter.node_id)  # an output node is given it
-        report = planner.plan(reporter.title, strategy, policy_epoch, model, clip, latent, conditioning, vae, wiring)
-        reporter.show(display.summary(report))
+        report = plan(reporter.title, strategy, policy_epoch, model, clip, latent, conditioning, vae, wiring)
+        reporter.show(summary(report))
         return io.NodeOutput(
             report["policy"],
             report["recommended_reserve_gib"],

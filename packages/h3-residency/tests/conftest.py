@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from h3_kit import host, weights
-from h3_residency import telemetry
+from h3_residency.policies import telemetry
 
 GIB = 2**30
 

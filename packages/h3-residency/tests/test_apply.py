@@ -22,7 +22,7 @@ from h3_kit import host, miniature, weights
 from h3_kit.bench.residency import applied, dynamic_vram_headroom, fitted, in_mode
 from h3_kit.sampling import Job, Shape, sample
 from h3_kit.survival import Survives
-from h3_residency.policy import EXTERNAL, FIXED, REPORT_ONLY, Policy
+from h3_residency.policies.policy import EXTERNAL, FIXED, REPORT_ONLY, Policy
 
 GIB, AIMDO_DEFAULT = 2**30, 2**28
 JOB = Job(steps=2, shape=Shape(1, 4, 4, 4))

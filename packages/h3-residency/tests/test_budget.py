@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from h3_residency import words
 from h3_residency._common.memory.budget import Scenario
 from h3_residency._common.memory.card import Card
 from h3_residency._common.memory.clip import LENGTHS, Clip
 from h3_residency._common.memory.demand import Cache, Demand, stock_way
 from h3_residency._common.memory.sizes import Sizes
 from h3_residency._common.memory.tuning import SLACK
-from h3_residency.policy import GIB, MIB
-from h3_residency.strategy import STRATEGIES, Change, StrategyPlan
+from h3_residency.job import words
+from h3_residency.planning.strategy import STRATEGIES, Change, StrategyPlan
+from h3_residency.policies.policy import GIB, MIB
 
 REAL = Demand(Sizes(0, 5376, 56, 128, 14336, itemsize=2))
 CLIP = Clip(37, 24 * 42, 414, text=100)  # 1344×768, 124 frames

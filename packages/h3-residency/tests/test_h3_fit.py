@@ -13,7 +13,7 @@ from h3_kit import foreign, host, memory, weights
 from h3_kit.bench.residency import GIB, NARROW, applied, fitted, in_mode, plan, run_peak, watched
 from h3_kit.sampling import Job, Shape, blocks_run, guider, references, sample, sample_guider
 from h3_kit.stack import wired
-from h3_residency.fit_summary import _low_vram_advice
+from h3_residency.h3_fit.summary import _low_vram_advice
 
 JOB = Job(steps=1, shape=Shape(12, 16, 20, 65))  # 39 frames
 

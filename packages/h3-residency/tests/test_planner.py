@@ -22,8 +22,8 @@ from h3_kit import foreign, host, memory, quantised, weights
 from h3_kit.bench.residency import TWELFTH, computing_in, in_mode, measured, plan, under_cap
 from h3_kit.sampling import Job, Shape, conditioning, drawn, keyframes, latent, references, sample
 from h3_residency import display, planner
-from h3_residency.inputs import clip_of, latent_shapes
-from h3_residency.wiring import Wiring
+from h3_residency.planning.inputs import clip_of, latent_shapes
+from h3_residency.planning.wiring import Wiring
 
 GIB = 2**30
 JOB = Job(steps=1, shape=Shape(3, 15, 21, 30), conditions=references())

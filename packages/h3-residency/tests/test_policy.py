@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from h3_residency.policy import EXTERNAL, FIXED, GIB, Policy
+from h3_residency.policies.policy import EXTERNAL, FIXED, GIB, Policy
 
 # As the T8 pack's own planner wrote it. Every release must read it: never edit it.
 STORED = """{"schema": "t8.minimax_h3.vram_policy.v1", "mode": "fixed_total_reserved_exp",

@@ -9,8 +9,9 @@ from h3_common.host import memory as host_memory
 from h3_kit import codecs, memory
 from h3_kit.bench.residency import plan, stage_error
 from h3_kit.sampling import Job, Shape, references
-from h3_residency import codec_memory, tuning
-from h3_residency.stages import NAMES
+from h3_residency import tuning
+from h3_residency.job import codec_memory
+from h3_residency.job.stages import NAMES
 
 GIB = 2**30
 LONG = Job(shape=Shape(107, 48, 84, 603), conditions=references())

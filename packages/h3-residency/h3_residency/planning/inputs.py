@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ._common.host import codecs
-from ._common.memory.clip import Clip
+from .._common.host import codecs
+from .._common.memory.clip import Clip
 
 _VIDEO_CHANNELS = 24
 

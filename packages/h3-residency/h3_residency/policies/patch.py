@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from . import gate, telemetry, words
-from ._common import host
-from ._common.memory.card import UNLIMITED
-from ._common.memory.plan import plan_for
-from ._common.node.report import Reporter, size
-from ._common.run.declarations import Plan
-from ._common.run.patch import Run, patch_model
+from .._common import host
+from .._common.memory.card import UNLIMITED
+from .._common.memory.plan import plan_for
+from .._common.node.report import Reporter, size
+from .._common.run.declarations import Plan
+from .._common.run.patch import Run, patch_model
+from ..job import words
+from . import gate, telemetry
 from .policy import EXTERNAL, REPORT_ONLY, Policy
 
 PACK = "h3-residency"

@@ -3,16 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from . import gate, words
-from ._common.memory.clip import LENGTHS
-from ._common.memory.demand import STOCK
-from ._common.node.report import size
-from .policy import GIB, REPORT_ONLY
-from .stages import SAMPLING, VIDEO, JobStage
+from .._common.memory.clip import LENGTHS
+from .._common.memory.demand import STOCK
+from .._common.node.report import size
+from ..job import words
+from ..job.stages import SAMPLING, VIDEO, JobStage
+from ..policies import gate
+from ..policies.policy import GIB, REPORT_ONLY
 from .wiring import ADD_MEMORY
-from .words import BAR_CELLS, bar
-
-__all__ = ["BAR_CELLS", "bar", "summary"]
 
 
 def summary(report: dict[str, Any]) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from ._common.memory.clip import FPS
-from ._common.node.report import size
+from .._common.memory.clip import FPS
+from .._common.node.report import size
 from .stages import AUDIO, REFERENCES, SAMPLING, TEXT, VIDEO, JobStage
 
 BAR_CELLS = 24

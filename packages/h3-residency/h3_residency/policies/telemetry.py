@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 import torch
 
-from ._common import host
+from .._common import host
 
 
 class Memory(TypedDict):

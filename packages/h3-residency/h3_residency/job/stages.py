@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from . import codec_memory, tuning
-from ._common import host
-from ._common.host import codecs
-from ._common.memory.budget import Budget, Scenario
-from ._common.memory.card import Card
-from ._common.memory.clip import CHANNELS, LENGTHS, Clip, frames_of
-from ._common.memory.tuning import SLACK
+from .. import tuning
+from .._common import host
+from .._common.host import codecs
+from .._common.memory.budget import Budget, Scenario
+from .._common.memory.card import Card
+from .._common.memory.clip import CHANNELS, LENGTHS, Clip, frames_of
+from .._common.memory.tuning import SLACK
+from . import codec_memory
 from .codec_memory import PIXELS_A_LATENT, Load
 
 TEXT, REFERENCES, SAMPLING, VIDEO, AUDIO = NAMES = (

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ._common.memory.budget import Budget, Scenario
-from ._common.run.declarations import Ways
-from .policy import GIB, MIB, MOST_GIB, REPORT_ONLY
-from .tuning import PRESET_GIB
+from .._common.memory.budget import Budget, Scenario
+from .._common.run.declarations import Ways
+from ..policies.policy import GIB, MIB, MOST_GIB, REPORT_ONLY
+from ..tuning import PRESET_GIB
 
 AUTO = "auto"
 STRATEGIES = (*PRESET_GIB, AUTO)

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from . import chunking, words
-from ._common.memory.budget import Budget, Scenario
-from ._common.memory.demand import chunks_blocks
-from ._common.node.report import size
-from ._common.run.declarations import Way
-from ._common.run.patch import Run
-from .policy import GIB
-from .stages import SAMPLING, JobStage
+from .. import chunking
+from .._common.memory.budget import Budget, Scenario
+from .._common.memory.demand import chunks_blocks
+from .._common.node.report import size
+from .._common.run.declarations import Way
+from .._common.run.patch import Run
+from ..job import words
+from ..job.stages import SAMPLING, JobStage
+from ..policies.policy import GIB
 
 
 @dataclass(frozen=True)

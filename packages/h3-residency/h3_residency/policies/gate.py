@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypedDict
 
-from ._common.node.report import size
+from .._common.node.report import size
 from .policy import GIB, MIB, Policy
 
 if TYPE_CHECKING:

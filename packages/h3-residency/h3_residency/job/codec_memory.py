@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ._common import host
-from ._common.memory.attention import FP32, FUSED_KERNEL, SUB_QUADRATIC, WHOLE_MATRIX, kernel_workspace
-from ._common.memory.clip import CHANNELS, frames_of
-from ._common.memory.tuning import ALLOWANCE
-from .tuning import AUDIO_DECODER_CHANNELS
+from .._common import host
+from .._common.memory.attention import FP32, FUSED_KERNEL, SUB_QUADRATIC, WHOLE_MATRIX, kernel_workspace
+from .._common.memory.clip import CHANNELS, frames_of
+from .._common.memory.tuning import ALLOWANCE
+from ..tuning import AUDIO_DECODER_CHANNELS
 
 _RGB = 3
 PIXELS_A_LATENT, SAMPLES_A_TICK = 16, 800

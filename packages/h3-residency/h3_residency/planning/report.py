@@ -4,18 +4,21 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from . import chunking, gate, inputs, telemetry, words
-from ._common import host
-from ._common.memory.budget import Budget, Scenario
-from ._common.memory.demand import chunks_blocks
-from ._common.memory.sizes import FUSED
-from ._common.model.detect import require_h3
-from ._common.node.inputs import require_choice
-from ._common.node.report import size
-from .policy import FIXED, GIB, REPORT_ONLY, Policy
-from .stages import NAMES, SAMPLING, JobStage, WholeJob
+from .. import chunking
+from .._common import host
+from .._common.memory.budget import Budget, Scenario
+from .._common.memory.demand import chunks_blocks
+from .._common.memory.sizes import FUSED
+from .._common.model.detect import require_h3
+from .._common.node.inputs import require_choice
+from .._common.node.report import size
+from ..job import words
+from ..job.stages import NAMES, SAMPLING, JobStage, WholeJob
+from ..policies import gate, telemetry
+from ..policies.policy import FIXED, GIB, REPORT_ONLY, Policy
+from ..tuning import PRESET_GIB
+from . import inputs
 from .strategy import AUTO, STRATEGIES, StrategyPlan
-from .tuning import PRESET_GIB
 from .wiring import Wiring
 
 FORMAT = "h3_packs.residency_report.v1"

@@ -7,15 +7,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from . import chunking, inputs
-from ._common import host
-from ._common.memory.plan import adopt, scenario_of
-from ._common.node.inputs import require_choice, require_range
-from ._common.node.report import Reporter
-from ._common.run.declarations import PACKS_KEY, declared
-from ._common.run.patch import Run, patch_model
-from .fit_summary import FitSummary
-from .policy import GIB
+from .. import chunking
+from .._common import host
+from .._common.memory.plan import adopt, scenario_of
+from .._common.node.inputs import require_choice, require_range
+from .._common.node.report import Reporter
+from .._common.run.declarations import PACKS_KEY, declared
+from .._common.run.patch import Run, patch_model
+from ..planning import inputs
+from ..policies.policy import GIB
+from .summary import FitSummary
 
 PACK = "h3-residency (H3 Fit)"  # apart from a policy's patch, which it does not replace
 STOP, TRY_ANYWAY = WHEN_TOO_LARGE = ("stop", "try anyway")

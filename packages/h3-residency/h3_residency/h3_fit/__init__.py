@@ -1,0 +1,1 @@
+"""The node H3 Fit."""

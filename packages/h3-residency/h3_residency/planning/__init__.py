@@ -1,0 +1,1 @@
+"""The node H3 Residency Strategy: its inputs, its report and its summary."""

@@ -1,0 +1,1 @@
+"""VRAM policies: their format, their gate, and the nodes that put one in force."""
