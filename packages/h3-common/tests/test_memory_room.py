@@ -9,6 +9,8 @@ from comfy.ldm.minimax import model as h3
 
 from h3_common.host.blocks import takes_attention
 from h3_common.host.footprint import clones_v
+from h3_common.memory.budget import Scenario
+from h3_common.memory.clip import Clip
 from h3_common.memory.limits import ANY_KERNEL, Limit
 from h3_common.memory.offload import PinnedOffload
 from h3_common.memory.sizes import Sizes
@@ -51,6 +53,15 @@ def test_any_pack_may_declare_its_attention_workspace(model):
 
     patched = patch_model(model, "h3-other", Reporter("Other"), lambda _: nullcontext(), attention_workspace=workspace)
     assert Sizes.for_model(patched, patched.model_options).workspace is workspace
+
+
+def test_the_image_model_is_planned_as_a_clip_without_sound(model, monkeypatch):
+    net = model.model.diffusion_model
+    picture = Clip.of(net, [[1, net.latents_dim, 32, 32]], [(7, {})])
+    silent = Scenario.of(model, model.model_options, picture).budget()
+    monkeypatch.setattr(net, "audio_latents_dim", None)
+    assert picture.rows == 16 * 16 + 7
+    assert Scenario.of(model, model.model_options, picture).budget().sampler == silent.sampler
 
 
 def test_a_wrapper_around_the_hosts_attention_changes_nothing(monkeypatch):

@@ -60,7 +60,7 @@ class Card:
         net = model.model.diffusion_model
 
         def host_estimate(clip: Clip) -> float:
-            values = clip.video * net.latents_dim * 4 + clip.audio * net.audio_latents_dim
+            values = clip.video * net.latents_dim * 4 + clip.audio * (net.audio_latents_dim or 0)
             return model.model.memory_required([1, 1, values])
 
         return cls.of(model, len(net.blocks), host_estimate)

@@ -87,7 +87,7 @@ class Sizes:
             itemsize=dtype.itemsize,
             patch=net.latents_dim * math.prod(net.patch_size),
             rope=12 * len(net.rope.inv_freq),
-            audio_patch=net.audio_latents_dim,
+            audio_patch=net.audio_latents_dim or 0,  # None in the image model
             time_dim=0 if net.use_adaln_curves else net.time_embedder.proj_out.out_features,
             on_cpu=int(device.type == "cpu"),
             threads=torch.get_num_threads(),
