@@ -80,6 +80,20 @@ def replaced_forward(model: Any) -> Any | None:
     return next((patch for patch in patches if patch is not None), None)
 
 
+def text_widths(model: Any) -> tuple[int, ...]:
+    """The widths of conditioning that the model takes, the encoder's first. Empty if another pack projects the text."""
+    path = "diffusion_model.condition_proj"
+    projection = model.get_model_object(path)
+    if not hasattr(projection, "comfy_cast_weights") or _forward_patch(model, path, projection) is not None:
+        return ()
+    return projection.in_features, model.model.diffusion_model.hidden_size
+
+
+def has_sparse_node(model: Any) -> bool:
+    """Whether the host's BlockSparseAttention is on the model. Some checkpoints are trained for it."""
+    return any("block_sparse_attention" in keyed for keyed in model.callbacks.values())
+
+
 def slot_replacements(options: Options) -> list[Any]:
     return list(options.get("patches_replace", {}).get("dit", {}).values())
 

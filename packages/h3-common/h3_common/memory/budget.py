@@ -34,6 +34,7 @@ class Budget(NamedTuple):
     ram_need: int  # what the run offloads to the system's RAM
     ram_room: int
     uncounted: list[str]
+    optional_cache: int = 0  # the part of `cache` that is there only because there is room, and so is not in `need`
 
     @property
     def fits(self) -> bool:
@@ -129,4 +130,5 @@ class Scenario:
             ram_need=offloaded + way["host_bytes"] + demand.ram_latents * demand.latent_bytes(clip),
             ram_room=card.free_ram,
             uncounted=list(dict.fromkeys((*demand.uncounted, *way["uncounted"]))),
+            optional_cache=on_device - bound,
         )

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from ..host.sampler_names import is_sampler
-from ..node.report import size
+from ..node.report import log, size
 from ..run.declarations import PLAN_KEY, Plan
 from ..run.patch import Run
 from . import tuning
 from .budget import Budget, Scenario
 from .clip import Clip
+from .demand import STOCK
 
 
 def plan_for(run: Run) -> Plan:
@@ -17,8 +18,41 @@ def plan_for(run: Run) -> Plan:
     # A sampler may start a run of its own, on another latent, with the options of the run that it is in.
     if plan is not None and plan["made_for"] == _identity(run):
         return plan
-    scenario = scenario_of(run)
-    return adopt(run, scenario, scenario.budget())
+    try:
+        scenario = scenario_of(run)
+        return adopt(run, scenario, scenario.budget())
+    except Exception as error:  # noqa: BLE001  (other packs can change anything that a plan reads)
+        return do_without(run, error)
+
+
+def cause_of(error: Exception) -> str:
+    """Why there is no plan, for a summary. The traceback goes to the log."""
+    log.debug("No memory plan.", exc_info=error)
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def do_without(run: Run, error: Exception) -> Plan:
+    """A plan that changes nothing, for a run whose model cannot be read."""
+    cause = cause_of(error)
+    plan = run.model_options[PLAN_KEY] = Plan(
+        made_for=_identity(run),
+        mode=STOCK,
+        chunk_tokens=0,
+        cache_place="cpu",
+        reserve_bytes=0,
+        peak_bytes=0,
+        need_bytes=0,
+        margin_bytes=0,
+        room_bytes=0,
+        free_bytes=0,
+        fits=True,
+        rows=0,
+        sizes={},
+        reason=f"no plan ({cause})",
+        uncounted=[],
+        failure=cause,
+    )
+    return plan
 
 
 def scenario_of(run: Run) -> Scenario:
@@ -63,6 +97,7 @@ def adopt(run: Run, scenario: Scenario, budget: Budget) -> Plan:
         sizes=dict(vars(scenario.demand.sized(scenario.clip))),
         reason=reason,
         uncounted=budget.uncounted,
+        planned_bytes=budget.need + budget.optional_cache,
     )
     return plan
 

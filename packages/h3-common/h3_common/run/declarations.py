@@ -70,7 +70,14 @@ class Declaration(TypedDict, total=False):
     memory_limit_bytes: int  # the most that a run may use, or 0. Its declarer applies the plan's reserve.
 
 
-class Plan(TypedDict):
+class _LaterKeys(TypedDict, total=False):
+    """Of a plan. One that a pack of release 0.2.0 made lacks them."""
+
+    planned_bytes: int  # the need, and a cache that lies on the device only because there is room
+    failure: str  # why there is no plan. The mode is then "stock", `sizes` is empty, and each figure is 0.
+
+
+class Plan(_LaterKeys):
     """What was decided at the start of a run, from all declarations."""
 
     made_for: str  # tells this run from one that is started inside it

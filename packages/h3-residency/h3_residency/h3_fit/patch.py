@@ -40,7 +40,7 @@ def apply_fit(model: Any, limit_gib: float, when_too_large: str, reporter: Repor
 @contextmanager
 def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
     texts = [condition.get("cross_attn") for listed in run.guider.conds.values() for condition in listed]
-    inputs.require_text_width(run.net, {text.shape[-1] for text in texts if text is not None})
+    inputs.require_text_width(run.model, {text.shape[-1] for text in texts if text is not None})
     scenario = scenario_of(run)
     budget = scenario.budget()
     plan = adopt(run, scenario, budget)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._common.host import codecs
+from .._common.host.patches import text_widths
 from .._common.memory.clip import Clip
 
 _VIDEO_CHANNELS = 24
@@ -28,7 +29,6 @@ def latent_shapes(net: Any, latent: Any) -> list[list[int]]:
 def clip_of(net: Any, shapes: list[list[int]], conditioning: Any) -> Clip:
     try:
         texts = [(*text.shape, values) for text, values in conditioning]
-        widths = {width for _, _, width, _ in texts}
         clip = Clip.of(net, shapes, [(rows, values) for _, rows, _, values in texts])
         if not texts:
             raise ValueError("it is empty")
@@ -37,16 +37,14 @@ def clip_of(net: Any, shapes: list[list[int]], conditioning: Any) -> Clip:
             f"conditioning is not a MiniMax H3 CONDITIONING ({type(error).__name__}: {error}). "
             "Connect the one that goes to the guider."
         ) from error
-    require_text_width(net, widths)
     return clip
 
 
-def require_text_width(net: Any, widths: set[int]) -> None:
-    """The host takes the text encoder's output, or text that is already refined to the model's own width."""
-    expected = net.condition_proj.in_features
-    if wrong := widths - {expected, net.hidden_size}:
+def require_text_width(model: Any, widths: set[int]) -> None:
+    taken = text_widths(model)
+    if taken and (wrong := widths - set(taken)):
         raise ValueError(
-            f"conditioning has a width of {min(wrong)}, but this MiniMax H3 model takes a width of {expected}: it "
+            f"conditioning has a width of {min(wrong)}, but this MiniMax H3 model takes a width of {taken[0]}: it "
             "comes from another model's text encoder. Encode the prompt with H3's (Load CLIP, type minimax)."
         )
 

@@ -86,6 +86,7 @@ def plan(
     else:
         shapes = inputs.latent_shapes(model.model.diffusion_model, latent)
         packed = inputs.clip_of(model.model.diffusion_model, shapes, conditioning)
+        inputs.require_text_width(model, {text.shape[-1] for text, _ in conditioning})
         planned = _plan(model, Scenario.of(model, model.model_options, packed), len(conditioning), strategy, wiring)
         job, budget = WholeJob(planned.in_force(), model, shapes[0], conditioning, clip, vae), planned.budget()
         predicted, reserve = _prediction(planned, job, budget), planned.reserve_gib()
