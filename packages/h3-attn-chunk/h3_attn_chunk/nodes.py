@@ -8,7 +8,7 @@ from ._common.node.extension import Pack
 from ._common.node.inputs import require_choice
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
-from ._common.node.schema import reporting_schema
+from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, reporting_schema
 from .patch import apply_to_guider, apply_to_model
 from .sampling.summary import describe
 from .settings import AUTO, LEAST_TOKENS, MODES, MOST_TOKENS, NORMAL, Settings
@@ -50,6 +50,7 @@ class H3PacksAttentionChunking(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksAttentionChunking",
             display_name="H3 Attention Chunking",
+            category=FOR_OLD_WORKFLOWS,
             description="A guider that samples the same MiniMax H3 clip in less memory.",
             inputs=[
                 io.Guider.Input("guider"),
@@ -88,6 +89,7 @@ class H3PacksLowVRAM(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksLowVRAM",
             display_name="H3 Low VRAM",
+            category=MORE,
             description="Samples the same MiniMax H3 clip in less memory, with any sampler node.",
             inputs=[io.Model.Input("model"), _mode("memory_mode"), _chunk_tokens()],
             outputs=[io.Model.Output(), _state()],
@@ -106,6 +108,7 @@ class H3PacksChunkReport(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksChunkReport",
             display_name="H3 Chunk Report",
+            category=FOR_OLD_WORKFLOWS,
             description="Shows which memory mode ran, its peak, and what could not be split.",
             inputs=[
                 ChunkState.Input("state", tooltip="From H3 Attention Chunking or H3 Low VRAM."),

@@ -7,7 +7,7 @@ from comfy_api.latest import io
 from ._common.node.extension import Pack
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
-from ._common.node.schema import reporting_schema
+from ._common.node.schema import MORE, reporting_schema
 from .patch import PLACES, PROFILE_NAMES, apply_block_cache
 
 
@@ -17,6 +17,7 @@ class H3PacksBlockCache(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksBlockCache",
             display_name="H3 Block Cache",
+            category=MORE,
             description="Samples faster, also in a speed LoRA's 6 or 8 steps, by forecasting the middle blocks "
             "on some steps. An approximation: listen to the audio, and look at motion and at likeness to references.",
             inputs=[

@@ -21,6 +21,7 @@ class H3PacksCache(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksCache",
             display_name="H3 Cache",
+            search_aliases=["faster", "speed up", "skip steps", "teacache"],
             description="Samples faster by forecasting some steps instead of computing them. An approximation: "
             "listen to the audio, and look at motion and at likeness to references.",
             inputs=[

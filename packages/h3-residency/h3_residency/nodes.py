@@ -10,7 +10,7 @@ from ._common.node.extension import Pack
 from ._common.node.inputs import require_choice
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
-from ._common.node.schema import reporting_schema
+from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, reporting_schema
 from .h3_fit.patch import MOST_LIMIT_GIB, STOP, WHEN_TOO_LARGE, apply_fit
 from .planning.report import plan
 from .planning.strategy import STRATEGIES
@@ -32,6 +32,7 @@ class H3PacksFit(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksFit",
             display_name="H3 Fit",
+            search_aliases=["memory", "oom", "out of memory", "vram", "longer clip"],
             description="Makes each MiniMax H3 run fit in memory with the fastest settings that do, or stops it "
             "before the first step and says what would. Nothing to set.",
             inputs=[
@@ -67,6 +68,7 @@ class H3PacksResidencyStrategy(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksResidencyStrategy",
             display_name="H3 Residency Strategy",
+            category=MORE,
             description="Says before sampling whether each stage of a MiniMax H3 job fits in VRAM and RAM, and makes "
             "a policy that reserves room for it. It changes nothing by itself.",
             inputs=[
@@ -133,6 +135,7 @@ class H3PacksApplyPolicy(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksApplyPolicy",
             display_name="H3 Apply Policy",
+            category=FOR_OLD_WORKFLOWS,
             description="Keeps a policy's VRAM reserve while this MiniMax H3 model samples, and gives it back after.",
             inputs=[io.Model.Input("model"), _policy_input()],
             outputs=[io.Model.Output()],
@@ -150,6 +153,7 @@ class H3PacksPolicyLoader(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksPolicyLoader",
             display_name="H3 Policy Loader",
+            category=FOR_OLD_WORKFLOWS,
             description="Load Diffusion Model and H3 Apply Policy in one node.",
             inputs=[
                 io.Combo.Input("unet_name", options=names, default=names[0] if names else ""),

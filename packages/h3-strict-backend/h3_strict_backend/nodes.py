@@ -22,6 +22,7 @@ class H3PacksStrictAttention(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksStrictAttention",
             display_name="H3 Strict Attention",
+            search_aliases=["faster", "speed up", "sage", "flash attention", "sparse attention"],
             description="Samples with the chosen attention backend, or the fastest accurate one, and never falls "
             "back. Ends each run with a receipt, so that the segments of a film can be seen to match.",
             inputs=[

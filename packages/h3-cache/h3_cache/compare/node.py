@@ -18,6 +18,7 @@ class H3PacksCacheCompare(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksCacheCompare",
             display_name="H3 Cache Compare",
+            search_aliases=["compare", "benchmark", "quality", "report"],
             description="Samples one seed with a stock and a patched H3 model, and reports what the patch saved and "
             "how far picture and sound moved. Works with any pack's cache.",
             inputs=[
