@@ -1,4 +1,4 @@
-"""Dynamic VRAM on a CPU: the host's own dynamic patcher, prefetch queue and casts.
+"""Dynamic VRAM on a CPU or the pretend card: the host's own dynamic patcher, prefetch queue and casts.
 
 Only what needs a GPU is stood in for: aimdo's pages and buffers, pinned memory and the CUDA streams.
 """
@@ -8,7 +8,7 @@ import math
 import mmap
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -16,8 +16,10 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from . import card
+
 # Tensors made here say that they are on "cpu". The host finds the two unequal, and so moves weights as to a GPU.
-DEVICE = torch.device("cpu", 0)
+_OTHER_CPU = torch.device("cpu", 0)
 Allocation = tuple["_Pages", int, int]  # aimdo's form: the owner, an offset and a size
 
 
@@ -42,27 +44,28 @@ def dynamic_vram(model: Any, resident: bool = True) -> Iterator[tuple[Any, Trace
     from comfy.model_patcher import ModelPatcherDynamic
 
     net, trace = model.model.diffusion_model, Trace()
+    device = _OTHER_CPU if model.load_device.type == "cpu" else model.load_device
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())  # as under the server: outside it the host cannot move weights
         comfy.model_management.unload_all_models()
         stack.enter_context(_restored(model.model))
-        for target, stand_in in _stand_ins(net, resident, trace).items():
+        for target, stand_in in _stand_ins(net, device, resident, trace).items():
             stack.enter_context(patch(target, stand_in))
         for index, block in enumerate(net.blocks):
             stack.enter_context(
                 block.adaln_proj.register_forward_pre_hook(lambda *_, i=index: trace.append(("run", i)))
             )
         plain = model.clone()
-        plain.__class__, plain.load_device = ModelPatcherDynamic, DEVICE
+        plain.__class__, plain.load_device = ModelPatcherDynamic, device
         dynamic = plain.clone()  # through the dynamic patcher's constructor
         plain.__class__, plain.load_device = type(model), model.load_device
         stack.callback(dynamic.restore_loaded_backups)
-        stack.callback(comfy.model_management.free_memory, math.inf, DEVICE)
+        stack.callback(comfy.model_management.free_memory, math.inf, device)
         stack.callback(comfy.model_prefetch.cleanup_prefetch_queues)  # as the server does after each node
         yield dynamic, trace
 
 
-def _stand_ins(net: Any, resident: bool, trace: Trace) -> dict[str, Any]:
+def _stand_ins(net: Any, home: torch.device, resident: bool, trace: Trace) -> dict[str, Any]:
     import comfy.model_management
     import comfy.model_prefetch
     import comfy.ops
@@ -77,12 +80,18 @@ def _stand_ins(net: Any, resident: bool, trace: Trace) -> dict[str, Any]:
     ) -> Any:
         if module in names:
             trace.casts[names[module]] += 1
-        return cast(module, input, dtype, DEVICE if hasattr(module, "_v") else device, *args, **how)
+        return cast(module, input, dtype, home if hasattr(module, "_v") else device, *args, **how)
+
+    def as_tensor(allocation: Allocation, _device: Any) -> Tensor:
+        tensor = allocation[0].tensor(*allocation[1:])
+        if home.type == "cuda":
+            card.install().take(tensor, counted=False)
+        return tensor
 
     return {
         "comfy.ops.cast_bias_weight": cast_on_the_device,
-        "comfy.model_prefetch.make_prefetch_queue": lambda blocks, _, options: make_queue(blocks, DEVICE, options),
-        "comfy.model_management.is_device_cpu": lambda device: device != DEVICE and is_cpu(device),
+        "comfy.model_prefetch.make_prefetch_queue": lambda blocks, _, options: make_queue(blocks, home, options),
+        "comfy.model_management.is_device_cpu": lambda device: device != home and is_cpu(device),
         "comfy.model_management.NUM_STREAMS": len(streams),
         "comfy.model_management.get_offload_stream": partial(next, itertools.cycle(streams)),
         "comfy.model_management.get_aimdo_cast_buffer": lambda stream, _: stream.buffer,
@@ -91,7 +100,7 @@ def _stand_ins(net: Any, resident: bool, trace: Trace) -> dict[str, Any]:
         "comfy.pinned_memory.pin_memory": lambda *_, **__: None,
         "comfy_aimdo.host_buffer.HostBuffer": _NoPinnedMemory,
         "comfy_aimdo.model_vbar.ModelVBAR": partial(_WeightPages, net, resident, trace),
-        "comfy_aimdo.torch.aimdo_to_tensor": lambda allocation, _: allocation[0].tensor(*allocation[1:]),
+        "comfy_aimdo.torch.aimdo_to_tensor": as_tensor,
     }
 
 
@@ -160,15 +169,12 @@ class _WeightPages(_Pages):
                 self._trace.append((event, index))
 
 
-class _CudaStream(nullcontext[None]):
-    """Its copies are done when they return. It has one buffer, which each transfer overwrites."""
+class _CudaStream(card.Stream):
+    """It has one buffer, which each transfer overwrites."""
 
     def __init__(self) -> None:
         super().__init__()
         self.buffer = _Pages(2**30)
-
-    def wait_stream(self, _other: Any) -> None:
-        """There is nothing to wait for."""
 
 
 class _NoPinnedMemory:

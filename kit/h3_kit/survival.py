@@ -54,6 +54,10 @@ class Survives:
     def patch(self, model: Any) -> Any:
         raise NotImplementedError
 
+    def load(self) -> Any:
+        """A new MODEL with the weights of the fixture `model`."""
+        return weights.load(miniature.checkpoint())
+
     def assert_close(self, clip: Clip, stock: Clip) -> None:
         assert [stream.shape for stream in clip] == [stream.shape for stream in stock]
         assert min(clip.decibels_from(stock)) >= self.floor_db
@@ -64,7 +68,7 @@ class Survives:
         assert patched is not model
         sample(patched, self.job)
         assert sample(model, self.job).equals(before)
-        assert sample(weights.load(miniature.checkpoint()), self.job).equals(before)
+        assert sample(self.load(), self.job).equals(before)
 
     def test_a_second_run_is_identical_even_after_other_sizes(self, model: Any) -> None:
         patched = self.patch(model)

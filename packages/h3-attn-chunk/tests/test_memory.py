@@ -78,7 +78,7 @@ def test_query_chunks_bound_a_kernel_that_builds_the_matrix(small, low_vram, mon
     assert low < 0.3 * normal < 0.3 * 0.3 * stock
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.card)])
 def test_offloaded_heads_come_back_as_they_were_given_block_after_block(device):
     offload = PinnedOffload(torch.device(device), torch.float32, 700 * 12)
     heads = OffloadedHeads(offload)

@@ -148,7 +148,7 @@ def test_bad_input_is_named(model, inputs, message):
         cached(on_cpu, **inputs)
 
 
-@pytest.mark.gpu
+@pytest.mark.card
 def test_host_memory_gives_the_same_clip_and_is_released(model, shown):
     import comfy.model_management
 

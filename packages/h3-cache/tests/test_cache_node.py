@@ -194,7 +194,7 @@ def test_the_schema_is_the_contract():
     ]
 
 
-@pytest.mark.gpu
+@pytest.mark.card
 @BOTH
 def test_where_the_cache_is_kept_changes_nothing(model, cached, shown, reuse):
     import comfy.model_management

@@ -61,7 +61,7 @@ def test_a_tensor_stays_with_the_model_only_while_the_reserve_holds(monkeypatch,
     assert Store(place)._stays(torch.empty(4, device="meta"), headroom=100) != spilled
 
 
-@pytest.mark.gpu
+@pytest.mark.card
 def test_spilled_tensors_come_back_right_and_their_pages_are_released():
     import comfy.model_management
 
