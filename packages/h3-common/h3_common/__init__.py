@@ -4,6 +4,7 @@ Packs of different ages run side by side, so they exchange only built-in values 
 A room imports only from those before it: `host`, `model`, `node`, `run`, `memory`, `caching`.
 """
 
-from .released_paths import LIBRARY_0_1_0, keep_released_paths
+from .paths_0_1_0 import LIBRARY_0_1_0
+from .released_paths import keep_released_paths
 
 keep_released_paths(__name__, LIBRARY_0_1_0)
