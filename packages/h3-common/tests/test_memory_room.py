@@ -92,11 +92,10 @@ def test_an_offload_gives_back_what_it_was_given():
     offload.close()
 
 
-def test_an_offloaded_name_keeps_its_pages_while_they_are_large_enough(monkeypatch):
+def test_an_offloaded_name_keeps_its_pages_while_they_are_large_enough(card):
     store, pages = Store("cpu"), []
-    monkeypatch.setattr(store, "_stays", lambda *_: False)  # as for a tensor on a GPU
     for shape in ((4, 4), (2, 3), (5, 5)):
-        tensor = torch.rand(shape).T
+        tensor = torch.rand(shape, device="cuda").T
         store.put("answer", tensor)
         assert store.get("answer").equal(tensor)
         pages.append(store._kept["answer"].offload)

@@ -4,7 +4,6 @@ from functools import partial
 import pytest
 import torch
 
-from h3_common import host
 from h3_common.memory.storage import Store
 from h3_common.model.attention import override_owner
 from h3_common.model.detect import require_h3
@@ -53,12 +52,14 @@ def test_what_is_not_a_model_is_named(connected):
         require_h3(connected, "Test")
 
 
-@pytest.mark.parametrize(
-    ("place", "spare", "spilled"), [("auto", 100, False), ("auto", 99, True), ("model", 0, False), ("cpu", 1000, True)]
-)
-def test_a_tensor_stays_with_the_model_only_while_the_reserve_holds(monkeypatch, place, spare, spilled):
-    monkeypatch.setattr(host.memory, "spare_vram", lambda device: spare)
-    assert Store(place)._stays(torch.empty(4, device="meta"), headroom=100) != spilled
+@pytest.mark.parametrize(("place", "moves"), [("auto", True), ("model", False)])
+def test_a_store_gives_way_unless_the_user_chose_its_place(card, place, moves):
+    store, before = Store(place), card.used
+    store.put("residual", torch.ones(256, device="cuda"))
+    assert (store.give_way() is not None) == moves
+    assert card.used - before == (0 if moves else 1024)
+    assert store.get("residual").is_cuda and store.get("residual").sum() == 256
+    store.close()
 
 
 @pytest.mark.card

@@ -15,18 +15,12 @@ def free_memory(device: torch.device) -> int:
     return int(comfy.model_management.get_free_memory(device))
 
 
-def spare_vram(device: torch.device) -> int:
-    """Free bytes on `device` beyond the host's reserve and its minimum for inference. No weight is counted as free."""
+def pin(tensor: Tensor) -> bool:
+    """Page-lock a CPU tensor within the host's budget. It declines sooner than unpin the running model's weights."""
     import comfy.model_management as management
 
-    return int(management.get_free_memory(device) - management.minimum_inference_memory())
-
-
-def pin(tensor: Tensor) -> bool:
-    """Page-lock a CPU tensor within the host's budget. It may decline."""
-    import comfy.model_management
-
-    return bool(comfy.model_management.pin_memory(tensor))
+    has_room = management.ensure_pin_registerable(tensor.nbytes, evict_active=False)
+    return bool(has_room and management.pin_memory(tensor))
 
 
 def unpin(tensor: Tensor) -> None:

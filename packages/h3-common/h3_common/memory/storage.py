@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import host
 from ..node.report import size
+from ..run.declarations import Saving
 from ..run.patch import Run
+from ..run.stages import SavingRank
 from .offload import PinnedOffload
 from .plan import plan_for
 
@@ -27,29 +28,38 @@ def require_gpu(model: Any, setting: str) -> None:
 
 
 class Store:
-    """Named tensors. Without a plan, `auto` leaves each with the model for as long as the host's reserve holds."""
+    """Named tensors. In `auto` they lie beside the model until the store is told to give way."""
 
     def __init__(self, place: Place) -> None:
-        self._place, self._planned = place, False
+        self._place = place
         self._kept: dict[Hashable, _Kept] = {}
         self.peak_bytes = 0
         self.spilled = False  # whether anything went to host memory
 
     @classmethod
     def for_run(cls, run: Run, place: Place) -> "Store":
-        """A store in which `auto` is the place that the run's plan gives the cache. Call it on entering the scope."""
-        store = cls(plan_for(run)["cache_place"] if place == "auto" else place)
-        store._planned = place == "auto"
+        """A store in which `auto` follows the run's plan, and its recovery. Call it on entering the scope."""
+        store = cls("cpu" if place == "auto" and plan_for(run)["cache_place"] == "cpu" else place)
+        if run.model.load_device.type == "cuda":
+            run.offer_saving(Saving(rank=SavingRank.CACHE, held=store._bytes_on_device, take=store.give_way))
         return store
 
-    def outgrow_plan(self) -> None:
-        """More will be kept than the plan has counted, so where the plan chose the place, it becomes host memory."""
-        if self._planned:
-            self._place = "cpu"
+    def give_way(self) -> str | None:
+        """Move to host memory for good, unless the user chose the place."""
+        if self._place != "auto":
+            return None
+        self._place = "cpu"
+        for name, kept in list(self._kept.items()):
+            self.put(name, kept.tensor)
+        return "moved the cache to RAM"
 
-    def put(self, name: Hashable, tensor: Tensor, headroom: int = 0) -> None:
-        """Keep `tensor`, which nobody may change afterwards. `headroom` is VRAM that `auto` must leave free."""
-        if self._stays(tensor, headroom):
+    def outgrow_plan(self) -> None:
+        """More will be kept than the plan has counted."""
+        self.give_way()
+
+    def put(self, name: Hashable, tensor: Tensor) -> None:
+        """Keep `tensor`, which nobody may change afterwards."""
+        if tensor.device.type == "cpu" or self._place != "cpu":
             self.drop(name)
             self._kept[name] = _Kept(tensor)
         else:
@@ -77,10 +87,8 @@ class Store:
     def describe(self) -> str:
         return f"{size(self.peak_bytes)} kept" + (", in host memory" if self.spilled else "")
 
-    def _stays(self, tensor: Tensor, headroom: int) -> bool:
-        if tensor.device.type == "cpu" or self._place == "model":
-            return True
-        return self._place == "auto" and host.memory.spare_vram(tensor.device) >= headroom
+    def _bytes_on_device(self) -> int:
+        return sum(kept.tensor.nbytes for kept in self._kept.values() if kept.offload is None)
 
     def _offload(self, name: Hashable, tensor: Tensor) -> None:
         self.spilled = True

@@ -28,8 +28,29 @@ Proceed = Callable[[Around | None], list[Tensor]]  # runs the model, with this f
 LayerFunction = Callable[[Call, Proceed], list[Tensor]]
 
 
+def snapshot(*objects: Any) -> Callable[[], None]:
+    """A function that puts back the objects' attributes, and what was in their own lists, dicts and sets."""
+    homes = [vars(each) for each in objects]
+    homes += [value for home in homes for value in home.values() if isinstance(value, list | dict | set)]
+    contents = [(home, home.copy()) for home in homes]
+
+    def rewind() -> None:
+        for home, content in contents:
+            home.clear()
+            (home.extend if isinstance(home, list) else home.update)(content)
+
+    return rewind
+
+
 class Layer:
     """Override the methods that you need. None of them is traced by `torch.compile`."""
+
+    def savepoint(self) -> Callable[[], None]:
+        """Asked before a model call that may run out of memory and be made again. The result rewinds to this moment.
+
+        If some of the layer's state lies in other objects, give those to `snapshot` too. No tensor is copied.
+        """
+        return snapshot(self)
 
     def before_call(self, call: Call) -> list[Tensor] | None:
         """Return the model's output to answer the call. Then neither the inner layers nor the model run."""

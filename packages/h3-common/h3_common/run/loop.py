@@ -14,17 +14,35 @@ from torch import Tensor
 
 from .. import host
 from .blocks import Hook, fill_slots, has_methods
-from .declarations import LAYERS_KEY
+from .declarations import CHUNKED_CALL_KEY, LAYERS_KEY
 from .layer import Around, Call, LayerFunction
 
 Staged = list[tuple[int, Hook]]
+_OWN_KEYS = (CHUNKED_CALL_KEY, LAYERS_KEY)
+_HIDING_KEY = "h3_packs.hide_ours.v1"
 
 
 def install(options: host.Options, rank: int, layer: LayerFunction) -> None:
     """Add a layer at the stage `rank` to a run's own options. Whichever pack comes last provides the loop for all."""
     options[LAYERS_KEY] = (*options.get(LAYERS_KEY, ()), (int(rank), layer))
-    # It goes innermost, to see the block slots as other packs' wrappers leave them.
-    host.options.add_wrapper(options, "diffusion_model", LAYERS_KEY, _model_call)
+    wrap_model(options, LAYERS_KEY, _model_call)
+
+
+def wrap_model(options: host.Options, key: str, wrapper: Callable[..., Any]) -> None:
+    """Add one of our own wrappers of the model. They go innermost, to see the options as other packs leave them."""
+    host.options.add_wrapper(options, "diffusion_model", key, wrapper)
+    if options["wrappers"]["diffusion_model"].keys() - {*_OWN_KEYS, _HIDING_KEY}:
+        host.options.add_wrapper(options, "diffusion_model", _HIDING_KEY, _hide_ours, outermost=True)
+
+
+@torch.compiler.disable(recursive=False)
+def _hide_ours(executor: Any, x: Any, timestep: Tensor, context: Tensor, options: host.Options, **kwargs: Any) -> Any:
+    """Some packs refuse to run unless theirs is the only wrapper that they see. To them, ours are part of the model."""
+    ours = [wrapper for key in _OWN_KEYS for wrapper in options["wrappers"]["diffusion_model"].get(key, ())]
+    theirs = [wrapper for wrapper in executor.wrappers[executor.idx + 1 :] if wrapper not in ours]
+    model = executor.new_class_executor(executor.original, executor.class_obj, ours)
+    outer = executor.new_class_executor(model.execute, executor.class_obj, theirs)
+    return outer.execute(x, timestep, context, options, **kwargs)
 
 
 @torch.compiler.disable(recursive=False)  # the model that it calls is still compiled, if the user asked for that

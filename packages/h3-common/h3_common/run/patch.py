@@ -13,7 +13,7 @@ from ..model.detect import require_h3
 from ..model.schedule import Schedule
 from ..node.report import Reporter
 from . import loop
-from .declarations import PACKS_KEY, PROTOCOL, Declaration, declared
+from .declarations import PACKS_KEY, PROTOCOL, SAVINGS_KEY, Declaration, Saving, declared
 from .layer import LayerFunction
 from .stages import Stage
 from .superseded import supersede_earlier_nodes
@@ -44,11 +44,18 @@ class Run:
     def options(self) -> host.Options:
         return self.model_options["transformer_options"]
 
-    def add_layer(self, rank: int, layer: LayerFunction) -> None:
-        """Add a `Layer` to the block loop of this run, at the `Stage` given as `rank`."""
+    def add_layer(self, rank: int, layer: LayerFunction, *, steady: bool = False) -> None:
+        """Add a `Layer` to the block loop of this run, at the `Stage` given as `rank`.
+
+        The host's malloc graph stays on for a `steady` one: it allocates the same in each call, and keeps no tensor.
+        """
         loop.install(self.options, rank, layer)
-        if rank != Stage.COUNT:  # a layer there allocates nothing, and must not slow the run that it times
+        if not steady and rank != Stage.COUNT:
             self._exits.enter_context(host.memory.without_malloc_graph())
+
+    def offer_saving(self, saving: Saving) -> None:
+        """It is taken if a model call runs out of memory, in a run in which some pack recovers from that."""
+        self.options[SAVINGS_KEY] = (*self.options.get(SAVINGS_KEY, ()), saving)
 
 
 Scope = Callable[[Run], AbstractContextManager[Any]]  # makes a run's state, and drops it on any exit
@@ -82,8 +89,13 @@ def _attach(
     supersede_earlier_nodes(model_options, pack, reporter)
     model_options.setdefault(PACKS_KEY, {})[pack] = {"protocol": PROTOCOL, **declares}
     options = model_options.setdefault("transformer_options", {})
-    host.options.add_wrapper(options, "outer_sample", f"{PACKS_KEY}.{pack}", partial(_scoped, scope))
+    host.options.add_wrapper(options, "outer_sample", f"{PACKS_KEY}.{pack}", run_wrapper(scope))
     return model_options
+
+
+def run_wrapper(scope: Scope) -> Callable[..., Any]:
+    """An OUTER_SAMPLE wrapper that puts each run inside `scope`."""
+    return partial(_scoped, scope)
 
 
 def _scoped(

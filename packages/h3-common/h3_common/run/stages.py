@@ -1,4 +1,4 @@
-"""The order in which layers nest around a block, whatever order their nodes were wired in."""
+"""The order in which layers nest around a block, whatever order their nodes were wired in, and that of savings."""
 
 from enum import IntEnum
 
@@ -14,6 +14,14 @@ class Stage(IntEnum):
     FOREIGN = 40  # directly inside this stage, the weights are prefetched and another pack's replacement runs
     COUNT = 50  # sees each call of the host's block. A layer here must allocate nothing.
     LOW_MEMORY = 60  # may compute the block in the host's place
+
+
+class SavingRank(IntEnum):
+    """What gives way after running out of memory, from the cheapest on."""
+
+    CACHE = 10
+    CHUNKS = 20
+    WEIGHTS = 30
 
 
 # Release 0.1.0 called these ranks, and programs written for it import them by these names.
