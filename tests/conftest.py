@@ -1,4 +1,4 @@
-"""What all the tests of a worker share: one real ComfyUI server, and the files of the first release."""
+"""What all the tests of a worker share: one real ComfyUI server, and the files of earlier releases."""
 
 import io
 import json
@@ -14,17 +14,27 @@ from h3_kit.server import running
 from h3_kit.workflows.shrink import EXAMPLES
 from h3_kit.workflows.usual import Graph
 
-FIRST_RELEASE = "1447f8c13ceeeaa2ec53ded04eb8f09c7db80d77"  # 0.1.0
+RELEASES = {"0.1.0": "1447f8c13ceeeaa2ec53ded04eb8f09c7db80d77", "0.2.0": "68b2a430574a330f7a386f50b3a3e1a097554bba"}
 
 
 @pytest.fixture(scope="session")
 def first_release(tmp_path_factory):
-    """A folder with the sources of release 0.1.0, taken from the history."""
-    command = ["git", "archive", FIRST_RELEASE, "packages", "kit", "docs/adding-a-pack.md", ":(exclude)*.safetensors"]
+    return released("0.1.0", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def second_release(tmp_path_factory):
+    return released("0.2.0", tmp_path_factory)
+
+
+def released(version, tmp_path_factory):
+    """A folder with the sources of a release, taken from the history."""
+    paths = ["packages", "kit", "docs/adding-a-pack.md", ":(exclude)*.safetensors"]
+    command = ["git", "archive", RELEASES[version], *paths]
     done = subprocess.run(command, cwd=ROOT, capture_output=True)
     if done.returncode:
-        pytest.skip(f"release 0.1.0 is not in this clone, so run `git fetch --unshallow`: {done.stderr.decode()}")
-    folder = tmp_path_factory.mktemp("first-release")
+        pytest.skip(f"release {version} is not in this clone, so run `git fetch --unshallow`: {done.stderr.decode()}")
+    folder = tmp_path_factory.mktemp("release")
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
         archive.extractall(folder, filter="data")
     return folder
