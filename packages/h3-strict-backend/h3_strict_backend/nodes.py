@@ -9,7 +9,7 @@ from ._common.node.legacy import Original
 from ._common.node.report import Reporter
 from ._common.node.schema import reporting_schema
 from .patch import MODES, apply_strict
-from .run import EarlierRuns
+from .sampling.run import EarlierRuns
 from .tuning import DEFAULT_MAX_ERROR
 
 DEFAULT_MODE = "pytorch"

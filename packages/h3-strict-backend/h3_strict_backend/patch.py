@@ -10,12 +10,13 @@ from ._common.model.detect import compute_dtype, require_h3
 from ._common.node.inputs import require_choice, require_range
 from ._common.node.report import Reporter
 from ._common.run.patch import patch_model
-from .backends import BACKENDS, Unavailable
-from .fastest import FASTEST, FastestOverride, Override, Trials
-from .needs import Lack
-from .run import EarlierRuns, verified
-from .trial import Trial
-from .workspace import CallSize
+from .choosing.fastest import FASTEST, FastestOverride, Override
+from .choosing.trial import Trial
+from .evidence.trials import Trials
+from .kernels.backends import BACKENDS, Unavailable
+from .kernels.needs import Lack
+from .kernels.workspace import CallSize
+from .sampling.run import EarlierRuns, verified
 
 MODES = (*BACKENDS, FASTEST)
 

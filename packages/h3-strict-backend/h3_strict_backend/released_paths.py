@@ -1,17 +1,44 @@
-"""Where the names of this pack's modules in release 0.1.0 are now."""
+"""Where the names of this pack's modules in releases 0.1.0 and 0.2.0 are now."""
 
 from collections.abc import Mapping, Sequence
-from types import ModuleType
 
-from ._common.released_paths import Homes
+from ._common.released_paths import Home, Homes
 
 
-def _limits() -> Sequence[ModuleType]:
+def _limits() -> Sequence[Home]:
     from ._common.memory import limits
 
     return [limits]
 
 
-MODULES_0_1_0: Mapping[Homes, Sequence[str]] = {
+def _evidence() -> Sequence[Home]:
+    from .evidence import reference, tally, watch
+
+    return reference, tally, watch
+
+
+def _kernels() -> Sequence[Home]:
+    from .kernels import backends, needs, override, score_chunks, workspace
+
+    return backends, needs, override, score_chunks, workspace
+
+
+def _choosing() -> Sequence[Home]:
+    from .choosing import comparison, fastest, trial
+
+    return comparison, fastest, trial
+
+
+def _sampling() -> Sequence[Home]:
+    from .sampling import audit, finite, receipt, run
+
+    return run, audit, finite, receipt
+
+
+MOVED_MODULES: Mapping[Homes, Sequence[str]] = {
     _limits: ["limits"],
+    _evidence: ["reference", "tally", "watch"],
+    _kernels: ["backends", "needs", "override", "score_chunks", "workspace"],
+    _choosing: ["comparison", "fastest", "trial"],
+    _sampling: ["audit", "finite", "receipt", "run"],
 }

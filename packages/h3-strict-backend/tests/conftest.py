@@ -87,7 +87,7 @@ def kernels(installed, pack, monkeypatch):
     """The same, with the CPU in the GPU's place, so that the node takes them."""
     from comfy.ldm.modules import attention
 
-    table = pack.backends.BACKENDS
+    table = pack.kernels.backends.BACKENDS
     for mode in ("sage", "sage3", "flash", "xformers"):
         monkeypatch.setitem(table, mode, replace(table[mode], needs=table[mode].needs[:1]))
     hosts = attention.attention3_sage

@@ -15,10 +15,10 @@ from h3_common.model.rows import Rows
 from h3_kit import host, memory, weights
 from h3_kit.sampling import Shape, drawn, references, sample
 from h3_kit.survival import SHORT
-from h3_strict_backend import comparison
-from h3_strict_backend.backends import BACKENDS
-from h3_strict_backend.override import StrictOverride
-from h3_strict_backend.reference import Reference, stream_spans
+from h3_strict_backend.choosing import comparison
+from h3_strict_backend.evidence.reference import Reference, stream_spans
+from h3_strict_backend.kernels.backends import BACKENDS
+from h3_strict_backend.kernels.override import StrictOverride
 
 JOB = replace(SHORT, steps=2)
 STAND_INS = ("sage", "flash", "xformers")
@@ -45,9 +45,11 @@ def race(kernels, pack, monkeypatch):
         return Race.faults[mode](answer) if mode in Race.faults else answer
 
     kernels.spoil = spoil
-    monkeypatch.setattr(pack.comparison, "time", type("Clock", (), {"perf_counter": staticmethod(lambda: Race.now)}))
-    for mode in set(pack.backends.BACKENDS) - set(STAND_INS):
-        monkeypatch.delitem(pack.backends.BACKENDS, mode)
+    monkeypatch.setattr(
+        pack.choosing.comparison, "time", type("Clock", (), {"perf_counter": staticmethod(lambda: Race.now)})
+    )
+    for mode in set(pack.kernels.backends.BACKENDS) - set(STAND_INS):
+        monkeypatch.delitem(pack.kernels.backends.BACKENDS, mode)
     return Race
 
 
@@ -174,8 +176,10 @@ class TestLaterSegments:
             sample(strict(model), JOB)
 
     def test_one_that_is_too_long_for_the_choice_is_split_and_says_so(self, model, race, pack, monkeypatch, shown):
-        sage = pack.backends.BACKENDS["sage"]
-        monkeypatch.setitem(pack.backends.BACKENDS, "sage", replace(sage, limit=replace(sage.limit, elements=50_000)))
+        sage = pack.kernels.backends.BACKENDS["sage"]
+        monkeypatch.setitem(
+            pack.kernels.backends.BACKENDS, "sage", replace(sage, limit=replace(sage.limit, elements=50_000))
+        )
         patched = strict(model)
         sample(patched, JOB)
         assert "too long" not in shown[-1]

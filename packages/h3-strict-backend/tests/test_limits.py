@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from h3_common.host.attention import attend
 from h3_common.memory.limits import Limit, padded
 from h3_common.model.attention import OVERRIDE_SLOT
-from h3_strict_backend.backends import BACKENDS
-from h3_strict_backend.override import StrictOverride
-from h3_strict_backend.score_chunks import ScoreChunks
-from h3_strict_backend.tally import TALLY_KEY, Tally
+from h3_strict_backend.evidence.tally import TALLY_KEY, Tally
+from h3_strict_backend.kernels.backends import BACKENDS
+from h3_strict_backend.kernels.override import StrictOverride
+from h3_strict_backend.kernels.score_chunks import ScoreChunks
 
 
 def views(rows, heads=56, head_dim=128, device="meta"):

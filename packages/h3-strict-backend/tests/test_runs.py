@@ -22,12 +22,12 @@ from h3_common.run.stages import Stage
 from h3_kit import foreign, host, quantised, weights
 from h3_kit.sampling import Shape, blocks_run, drawn, sample
 from h3_kit.survival import SHORT, Survives
-from h3_strict_backend.backends import BACKENDS
-from h3_strict_backend.finite import Peaks
-from h3_strict_backend.override import StrictOverride
+from h3_strict_backend.evidence.tally import Layout
+from h3_strict_backend.kernels.backends import BACKENDS
+from h3_strict_backend.kernels.override import StrictOverride
 from h3_strict_backend.patch import apply_strict
-from h3_strict_backend.run import EarlierRuns, Verifier
-from h3_strict_backend.tally import Layout
+from h3_strict_backend.sampling.finite import Peaks
+from h3_strict_backend.sampling.run import EarlierRuns, Verifier
 
 JOB = replace(SHORT, steps=3)
 
@@ -273,7 +273,7 @@ class TestUnderTorchCompile:
 
     def test_every_call_is_verified_and_a_fallback_stops_the_run(self, small, pack, kernels, shown, compiled):
         with pytest.MonkeyPatch.context() as only_sage:
-            only_sage.setattr(pack.patch, "BACKENDS", {"sage": pack.backends.BACKENDS["sage"]})
+            only_sage.setattr(pack.patch, "BACKENDS", {"sage": pack.kernels.backends.BACKENDS["sage"]})
             plain = strict(foreign.block_replacement(small), "fastest")
         patched = compiled(plain)
         clip = sample(patched, JOB)

@@ -13,10 +13,10 @@ from comfy.ldm.modules import attention
 
 from h3_common.model.attention import OVERRIDE_SLOT
 from h3_kit import foreign, host
-from h3_strict_backend.backends import BACKENDS
-from h3_strict_backend.needs import Target
-from h3_strict_backend.override import StrictOverride
-from h3_strict_backend.trial import Trial
+from h3_strict_backend.choosing.trial import Trial
+from h3_strict_backend.kernels.backends import BACKENDS
+from h3_strict_backend.kernels.needs import Target
+from h3_strict_backend.kernels.override import StrictOverride
 
 UNAVAILABLE = "ck_int8 is unavailable in this ComfyUI runtime: "
 GPU = torch.device("cuda", 0)

@@ -1,30 +1,21 @@
 """The mode `fastest`: choose a backend at a run's first attention call, and hold that choice for later runs."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .backends import Unavailable
-from .comparison import Comparison, Contest
-from .needs import Lack, device_name
-from .override import StrictOverride
-from .reference import stream_spans, worst
-from .tally import Tally
-from .workspace import CallSize
+from ..evidence.reference import stream_spans, worst
+from ..evidence.tally import Tally
+from ..evidence.trials import Choice, Comparison, Trials
+from ..kernels.backends import Unavailable
+from ..kernels.needs import Lack, device_name
+from ..kernels.override import StrictOverride
+from ..kernels.workspace import CallSize
+from .comparison import Contest
 
 FASTEST = "fastest"
-
-# The first trial for each device, type and head size. Later runs choose from its figures and time nothing, so the
-# noise in timings cannot make two segments differ, whichever nodes sample them.
-Trials = dict[tuple[str, torch.dtype, int], Comparison]
-
-
-class Choice(NamedTuple):
-    mode: str
-    comparison: Comparison | None = None
-    held: bool = False  # whether an earlier run made the comparison
 
 
 @dataclass(frozen=True, eq=False)

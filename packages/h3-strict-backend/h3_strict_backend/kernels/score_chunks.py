@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from . import tuning
-from ._common.memory.limits import TILE, Attend, Limit, even_spans, padded, spans, within_reach
+from .. import tuning
+from .._common.memory.limits import TILE, Attend, Limit, even_spans, padded, spans, within_reach
 
 
 class ScoreChunks(NamedTuple):

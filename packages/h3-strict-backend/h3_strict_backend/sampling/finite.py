@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._common.model.rows import STREAMS
-from ._common.model.schedule import Schedule
+from .._common.model.rows import STREAMS
+from .._common.model.schedule import Schedule
 
 INPUT, DENOISED, RESULT = "model's input", "denoised latent", "sampler's result"
 

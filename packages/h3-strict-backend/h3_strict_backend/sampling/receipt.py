@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .comparison import Comparison, Measurement
-from .fastest import FastestOverride, Override
-from .reference import Errors, worst
-from .tally import Findings
+from ..choosing.fastest import FastestOverride, Override
+from ..evidence.reference import Errors, worst
+from ..evidence.tally import Findings
+from ..evidence.trials import Comparison, Measurement
 
 Settings = dict[str, str]  # All that decides the attention's arithmetic, and nothing of the clip, seed or prompt.
 

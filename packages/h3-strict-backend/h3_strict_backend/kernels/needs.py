@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from ._common import host
-from ._common.model.attention import owner
+from .._common import host
+from .._common.model.attention import owner
 
 
 class Target(NamedTuple):

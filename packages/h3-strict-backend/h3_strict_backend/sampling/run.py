@@ -7,21 +7,22 @@ from typing import Any
 
 from torch import Tensor
 
+from .._common import host
+from .._common.memory.sizes import Sizes
+from .._common.model.attention import attention_of
+from .._common.model.schedule import Schedule
+from .._common.node.report import Reporter
+from .._common.run.layer import BlockArgs, Call, Layer
+from .._common.run.patch import Run
+from .._common.run.stages import Stage
+from ..choosing.fastest import Override
+from ..evidence.tally import Findings
+from ..evidence.trials import Trials
+from ..kernels.needs import device_name, type_name
+from ..kernels.override import require_slot
 from . import finite
-from ._common import host
-from ._common.memory.sizes import Sizes
-from ._common.model.attention import attention_of
-from ._common.model.schedule import Schedule
-from ._common.node.report import Reporter
-from ._common.run.layer import BlockArgs, Call, Layer
-from ._common.run.patch import Run
-from ._common.run.stages import Stage
 from .audit import Audit
-from .fastest import Override, Trials
-from .needs import device_name, type_name
-from .override import require_slot
 from .receipt import Counts, Receipt, Settings
-from .tally import Findings
 
 AUDIT_KEY = "h3_strict_backend.audit"
 

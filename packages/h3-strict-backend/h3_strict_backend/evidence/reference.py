@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from . import tuning
-from ._common.memory.limits import Span, even_spans
-from ._common.model.rows import Rows
+from .. import tuning
+from .._common.memory.limits import Span, even_spans
+from .._common.model.rows import Rows
 
 Errors = dict[str, float]  # By stream, the norm of the difference as a share of the reference's.
 

@@ -3,15 +3,15 @@
 import inspect
 from contextlib import ExitStack
 
-from ._common import host
-from ._common.model.attention import attention_of, owner
-from ._common.model.rows import Rows
-from ._common.model.schedule import Schedule
-from ._common.run.layer import BlockArgs, Call
-from .fastest import Override
-from .override import require_slot
-from .tally import TALLY_KEY, Findings, Tally
-from .watch import AttentionWatch
+from .._common import host
+from .._common.model.attention import attention_of, owner
+from .._common.model.rows import Rows
+from .._common.model.schedule import Schedule
+from .._common.run.layer import BlockArgs, Call
+from ..choosing.fastest import Override
+from ..evidence.tally import TALLY_KEY, Findings, Tally
+from ..evidence.watch import AttentionWatch
+from ..kernels.override import require_slot
 
 
 class Audit:

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import tuning
-from ._common import host
-from ._common.model.attention import OVERRIDE_SLOT
-from .backends import Backend, Unavailable
-from .fastest import Choice, Override
-from .needs import Lack, Target, type_name
-from .override import StrictOverride, require_slot
-from .reference import Reference
-from .tally import TALLY_KEY, Findings, Tally
-from .watch import FellBack
+from .. import tuning
+from .._common import host
+from .._common.model.attention import OVERRIDE_SLOT
+from ..evidence.reference import Reference
+from ..evidence.tally import TALLY_KEY, Findings, Tally
+from ..evidence.trials import Choice
+from ..evidence.watch import FellBack
+from ..kernels.backends import Backend, Unavailable
+from ..kernels.needs import Lack, Target, type_name
+from ..kernels.override import StrictOverride, require_slot
+from .fastest import Override
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import needs, tuning, workspace
-from ._common import host
-from ._common.memory.limits import SAGE3_SCORES, Limit
+from .. import tuning
+from .._common import host
+from .._common.memory.limits import SAGE3_SCORES, Limit
+from ..evidence.watch import Sign
+from . import needs, workspace
 from .needs import Lack, Need, Target
-from .watch import Sign
 
 
 class Unavailable(RuntimeError):

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ._common.memory.attention import FP32, FUSED_KERNEL, SUB_QUADRATIC, WHOLE_MATRIX, kernel_workspace
-from ._common.memory.limits import padded
+from .._common.memory.attention import FP32, FUSED_KERNEL, SUB_QUADRATIC, WHOLE_MATRIX, kernel_workspace
+from .._common.memory.limits import padded
 
 
 class CallSize(NamedTuple):

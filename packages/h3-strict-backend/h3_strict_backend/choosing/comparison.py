@@ -8,43 +8,18 @@ too, so the backends that take their queries in many small calls start with only
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from . import tuning
-from ._common.memory.limits import Span
-from .override import StrictOverride
-from .reference import Errors, Reference, worst
-from .tally import TALLY_KEY, Tally
-from .watch import FellBack
-from .workspace import CallSize
-
-
-@dataclass
-class Measurement:
-    mode: str
-    seconds: float = math.inf  # for the attention of a whole block, at the trial's length
-    errors: Errors = field(default_factory=dict)
-    failure: str | None = None
-
-    def within(self, max_error: float) -> bool:
-        return self.failure is None and worst(self.errors) <= max_error
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """What a trial found. It holds no tensor."""
-
-    measurements: tuple[Measurement, ...]
-    rows: int  # that the trial took
-    of_rows: int  # that the run had
-    seconds: float  # that the whole trial took
-
-    def best(self, max_error: float) -> Measurement | None:
-        accurate = (measured for measured in self.measurements if measured.within(max_error))
-        return min(accurate, key=lambda measured: measured.seconds, default=None)
+from .. import tuning
+from .._common.memory.limits import Span
+from ..evidence.reference import Reference
+from ..evidence.tally import TALLY_KEY, Tally
+from ..evidence.trials import Comparison, Measurement
+from ..evidence.watch import FellBack
+from ..kernels.override import StrictOverride
+from ..kernels.workspace import CallSize
 
 
 class Contest:

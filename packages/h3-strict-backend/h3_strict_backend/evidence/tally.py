@@ -1,16 +1,14 @@
 """What the override tells the run: the calls that reached the backend, and what it learnt of them."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._common.model.rows import Rows
+from .._common.model.rows import Rows
 from .reference import Errors
-
-if TYPE_CHECKING:
-    from .fastest import Choice
+from .trials import Choice
 
 TALLY_KEY = "h3_strict_backend.tally"
 
@@ -36,7 +34,7 @@ class Findings:
     kernels: dict[Layout, str | None] = field(default_factory=dict)  # None where torch's SDPA was never reached
     error_is_due: bool = False  # whether the next call is to be compared with the reference
     errors: Errors | None = None
-    choice: "Choice | None" = None  # what `fastest` took
+    choice: Choice | None = None  # what `fastest` took
 
 
 @dataclass

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import tuning
-from ._common.host import Options
-from ._common.memory.limits import addressable
-from ._common.model.attention import OVERRIDE_SLOT, override_owner
+from .. import tuning
+from .._common.host import Options
+from .._common.memory.limits import addressable
+from .._common.model.attention import OVERRIDE_SLOT, override_owner
+from ..evidence.reference import Reference, stream_spans, worst
+from ..evidence.tally import TALLY_KEY as TALLY_KEY  # Release 0.1.0 had it here.
+from ..evidence.tally import Findings, Layout, Tally
+from ..evidence.watch import KernelWatch, SdpaWatch
 from .backends import Backend
-from .reference import Reference, stream_spans, worst
 from .score_chunks import ScoreChunks
-from .tally import TALLY_KEY as TALLY_KEY  # Release 0.1.0 had it here.
-from .tally import Findings, Layout, Tally
-from .watch import KernelWatch, SdpaWatch
 from .workspace import CallSize
 
 

@@ -1,0 +1,1 @@
+"""What shows which kernel ran and how right it was, and the records of it."""

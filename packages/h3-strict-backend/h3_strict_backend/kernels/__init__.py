@@ -1,0 +1,1 @@
+"""The dense backends: what each needs, and the override that runs one."""

@@ -1,0 +1,1 @@
+"""One sampling run under verification, and its receipt."""
