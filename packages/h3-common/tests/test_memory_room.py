@@ -2,15 +2,17 @@
 
 import copy
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
 from comfy.ldm.minimax import model as h3
 
 from h3_common.host.blocks import takes_attention
-from h3_common.host.footprint import clones_v
+from h3_common.host.footprint import clones_v, frees_embedding
 from h3_common.memory.budget import Scenario
 from h3_common.memory.clip import Clip
+from h3_common.memory.footprint import dead_embedding_bytes
 from h3_common.memory.limits import ANY_KERNEL, Limit
 from h3_common.memory.offload import PinnedOffload
 from h3_common.memory.sizes import Sizes
@@ -27,6 +29,21 @@ def test_whether_v_is_cloned_is_found_by_what_attention_does(monkeypatch, cloned
 
     monkeypatch.setattr(h3.Attention, "forward", forward)
     assert clones_v() == cloned
+
+
+@pytest.mark.parametrize("freed", [False, True])
+def test_whether_the_embedding_is_freed_is_found_by_what_the_model_does(monkeypatch, model, freed):
+    def forward(net, latents, timestep, context, transformer_options):
+        embedded = [net.video_patch_proj(latents[0].reshape(1, -1))]
+        hidden = embedded.pop().clone() if freed else embedded[0].clone()
+        transformer_options["patches_replace"]["dit"]["double_block", 0]({"img": hidden}, {})
+
+    monkeypatch.setattr(h3.MiniMaxH3Model, "_forward", forward)
+    state = torch.random.get_rng_state()
+    assert frees_embedding() == freed
+    assert torch.random.get_rng_state().equal(state)
+    sizes = replace(Sizes.for_model(model, model.model_options), rows=100)
+    assert dead_embedding_bytes(sizes) == (0 if freed else sizes.width_bytes)
 
 
 @pytest.mark.parametrize("host_does", ["uses it", "drops it", "refuses it"])

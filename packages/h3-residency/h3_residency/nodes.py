@@ -1,6 +1,7 @@
 """The nodes: schema and wiring."""
 
 import json
+from collections import Counter
 from typing import Any
 
 import nodes as host_nodes
@@ -18,8 +19,12 @@ from .planning.summary import summary
 from .planning.wiring import Wiring
 from .policies.patch import apply_policy, load_with_policy
 from .policies.policy import LAST_EPOCH, REPORT_ONLY, Policy
+from .tuning import LIMIT_STEP_GIB
 
 VramPolicy = io.Custom("H3_T8_VRAM_POLICY")
+# A planner's fingerprint, by node id. Raising it has the machine read anew at the next queue. The host then also runs
+# every node after the planner again, so it stays as it is while a policy leads to a sampler.
+_OUTDATED_READINGS: Counter[str] = Counter()
 
 
 def _policy_input() -> Any:
@@ -33,8 +38,8 @@ class H3PacksFit(io.ComfyNode):
             node_id="H3PacksFit",
             display_name="H3 Fit",
             search_aliases=["memory", "oom", "out of memory", "vram", "longer clip"],
-            description="Makes each MiniMax H3 run fit in memory with the fastest settings that do, or stops it "
-            "before the first step and says what would. Nothing to set.",
+            description="Makes each MiniMax H3 run fit in memory with the fastest settings that do, and goes on "
+            "in a leaner way if it runs out. Nothing to set.",
             inputs=[
                 io.Model.Input("model"),
                 io.Float.Input(
@@ -42,7 +47,7 @@ class H3PacksFit(io.ComfyNode):
                     default=0.0,
                     min=0.0,
                     max=MOST_LIMIT_GIB,
-                    step=0.01,
+                    step=LIMIT_STEP_GIB,
                     tooltip="The most that a run may use on its device, weights included: for a shared card, or to "
                     "try out a smaller one. 0 is all that the device has.",
                 ),
@@ -50,8 +55,8 @@ class H3PacksFit(io.ComfyNode):
                     "when_too_large",
                     options=list(WHEN_TOO_LARGE),
                     default=STOP,
-                    tooltip="stop: an error before the first step, which names the longest clip that fits. "
-                    "try anyway: run with the settings that need least.",
+                    tooltip="For a clip that is certain not to fit, or is over your limit. stop: an error before the "
+                    "first step, which says what would fit. try anyway: run with the settings that need least.",
                 ),
             ],
             outputs=[io.Model.Output()],
@@ -85,7 +90,7 @@ class H3PacksResidencyStrategy(io.ComfyNode):
                     min=0,
                     max=LAST_EPOCH,
                     advanced=True,
-                    tooltip="Changes the policy's fingerprint and nothing else.",
+                    tooltip="Change it to plan again while a node applies the policy.",
                 ),
                 io.Model.Input("model", optional=True, tooltip="From the last patch, so that all of them count."),
                 io.Clip.Input("clip", optional=True, tooltip="H3's text encoder, to plan the text encoding."),
@@ -104,7 +109,8 @@ class H3PacksResidencyStrategy(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> float:
-        return float("nan")  # equal to nothing, so the machine is read anew at each queue
+        node_id = cls.hidden.unique_id if cls.hidden else None
+        return float("nan") if node_id is None else _OUTDATED_READINGS[node_id]
 
     @classmethod
     def execute(
@@ -121,6 +127,8 @@ class H3PacksResidencyStrategy(io.ComfyNode):
         wiring = Wiring.of(cls.hidden.prompt if cls.hidden else None, reporter.node_id)  # an output node is given it
         report = plan(reporter.title, strategy, policy_epoch, model, clip, latent, conditioning, vae, wiring)
         reporter.show(summary(report))
+        if reporter.node_id is not None and not wiring.policy_applied:
+            _OUTDATED_READINGS[reporter.node_id] += 1
         return io.NodeOutput(
             report["policy"],
             report["recommended_reserve_gib"],

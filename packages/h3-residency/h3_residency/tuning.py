@@ -10,3 +10,12 @@ CHUNKED_SHARE = 0.35
 # The host's audio VAE has one size and one type, so it is planned without being connected. A test reads both numbers
 # from its class.
 AUDIO_VAE_BYTES, AUDIO_DECODER_CHANNELS = 605_149_280, 1024
+
+# What H3 Fit's limit is rounded to in its widget. A coarser step would turn a small limit into 0, which is none.
+LIMIT_STEP_GIB = 0.001
+
+# A cause of work or of memory is named if it makes the job this many times as costly.
+WORTH_SAYING = 1.25
+
+# Sparse attention is advised from the length at which ComfyUI's own starts, for runs in which a cache gains little.
+SPARSE_FROM_ROWS, FEW_STEPS = 12_288, 8

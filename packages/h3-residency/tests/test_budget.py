@@ -13,7 +13,7 @@ from h3_residency._common.memory.demand import Cache, Demand, stock_way
 from h3_residency._common.memory.sizes import Sizes
 from h3_residency._common.memory.tuning import SLACK
 from h3_residency.job import words
-from h3_residency.planning.strategy import STRATEGIES, Change, StrategyPlan
+from h3_residency.planning.strategy import STRATEGIES, StrategyPlan
 from h3_residency.policies.policy import GIB, MIB
 
 REAL = Demand(Sizes(0, 5376, 56, 128, 14336, itemsize=2))
@@ -44,7 +44,11 @@ def card(gib, **changes):
 
 
 def planned(device, demand, clip, strategy):
-    return StrategyPlan(Scenario(device, demand, clip), strategy, MODES)
+    return StrategyPlan(Scenario(device, demand, clip), strategy)
+
+
+def budget_of(plan):
+    return plan.in_force().budget()
 
 
 def cached(demand, place, gib, working=0, skipping=0):
@@ -66,7 +70,7 @@ PLANS = st.builds(planned, CARDS, DEMANDS, CLIPS, st.sampled_from(STRATEGIES))
 
 
 def test_weights_get_what_the_reserve_leaves():
-    budget = planned(card(16), REAL, CLIP, "minimum_memory").budget()
+    budget = budget_of(planned(card(16), REAL, CLIP, "minimum_memory"))
     assert (budget.resident, budget.room) == (10 * GIB - 800 * MIB, 6 * GIB + 800 * MIB)
     assert budget.need == budget.activations + budget.sampler + 2 * 20 * GIB // 50 + SLACK
     assert budget.fits
@@ -74,49 +78,33 @@ def test_weights_get_what_the_reserve_leaves():
 
 def test_the_users_reserve_and_the_hosts_estimate_count():
     roomy = card(24, own_reserve=5 * GIB, host_estimate=lambda clip: 3 * GIB)
-    assert planned(roomy, REAL, CLIP, "faster").budget().resident == 16 * GIB
+    assert budget_of(planned(roomy, REAL, CLIP, "faster")).resident == 16 * GIB
 
 
 def test_under_dynamic_vram_weights_give_way():
-    budget = planned(card(16, dynamic=True), REAL, CLIP, "faster").budget()
+    budget = budget_of(planned(card(16, dynamic=True), REAL, CLIP, "faster"))
     assert budget.fits
     assert budget.resident == 14 * GIB - budget.activations - budget.sampler
 
 
-@pytest.mark.parametrize(
-    ("device", "strategy", "change"),
-    [
-        (card(16), "faster", Change("auto")),
-        (card(6), "auto", Change(memory_mode="low_vram")),
-        (card(6), "report_only", Change("auto", "low_vram")),
-        (card(24, offloads=False), "balanced", Change(memory_mode="low_vram")),
-        (card(2.5), "auto", Change(memory_mode="ultra_low_vram")),
-        (card(2), "auto", Change(memory_mode="ultra_low_vram", frames=90)),
-        (card(1), "auto", None),
-    ],
-)
-def test_the_smallest_change(device, strategy, change):
-    plan = planned(device, REAL, CLIP, strategy)
-    assert not plan.budget().fits
-    assert plan.smallest_change() == change
-
-
-@given(PLANS)
-def test_an_advised_change_fits(plan):
-    if not plan.budget().fits and (change := plan.smallest_change()):
-        assert plan.changed(change).budget().fits
-
-
 @given(PLANS)
 def test_the_longest_fits_and_no_longer_one_does(plan):
-    fitting = [frames for frames in LENGTHS if plan.changed(Change(frames=frames)).budget().fits]
-    assert plan.longest() == max(fitting, default=None)
+    fitting = [frames for frames in LENGTHS if budget_of(replace(plan, scenario=plan.scenario.lasting(frames))).fits]
+    assert plan.for_any_length().longest() == max(fitting, default=None)
+
+
+@given(CARDS, DEMANDS, CLIPS)
+def test_without_a_limit_only_what_is_certain_stops_a_run(device, demand, clip):
+    scenario = Scenario(device, demand, clip, adjusts=True)
+    budget = scenario.budget()
+    assert scenario.must_stop(budget) == (budget.way["peak_bytes"] > device.total)
+    assert not scenario.must_stop(budget._replace(uncounted=["another pack's attention"]))
 
 
 @given(PLANS)
 def test_auto_fits_whatever_the_card_can_hold(plan):
     auto, available = replace(plan, strategy="auto"), plan.scenario.card.available
-    budget = auto.budget()
+    budget = budget_of(auto)
     assert auto.reserve_gib() * GIB <= available
     assert budget.fits == (auto.needed_reserve() <= available) or budget.need > 64 * GIB
 
@@ -168,7 +156,7 @@ def test_under_a_limit_the_host_loads_no_more_than_leaves_room(device, demand, c
 )
 def test_a_cache_is_needed_on_the_device_only_if_it_must_lie_there(place, gib, needed, on_device):
     demands = REAL, cached(REAL, place, gib)
-    plain, budget = (planned(card(80), demand, CLIP, "balanced").budget() for demand in demands)
+    plain, budget = (budget_of(planned(card(80), demand, CLIP, "balanced")) for demand in demands)
     assert budget.activations == plain.activations
     assert (budget.need - plain.need, budget.cache) == (needed * GIB, on_device * GIB)
     assert budget.cache_offloaded == (gib - on_device) * GIB

@@ -4,6 +4,8 @@ import math
 import re
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import comfy.model_management as management
 import pytest
@@ -13,7 +15,6 @@ from h3_kit import foreign, host, memory, weights
 from h3_kit.bench.residency import GIB, NARROW, applied, fitted, in_mode, plan, run_peak, watched
 from h3_kit.sampling import Job, Shape, blocks_run, guider, references, sample, sample_guider
 from h3_kit.stack import wired
-from h3_residency.h3_fit.summary import _low_vram_advice
 
 JOB = Job(steps=1, shape=Shape(12, 16, 20, 65))  # 39 frames
 
@@ -113,21 +114,22 @@ def test_a_clip_that_cannot_fit_stops_before_the_first_step(narrow, with_chunkin
     with blocks_run(narrow) as ran, pytest.raises(RuntimeError, match=r"does not fit.*try anyway") as refusal:
         sample(fitted(narrow, limit), JOB)
     assert ran == []
-    assert re.match("Does not fit: .*Stopped before the first step", opening(shown)[0])
+    assert re.match("Does not fit in the limit .*Stopped before the first step", opening(shown)[0])
     assert not re.search(r"\b(hit|span|rows|gate)\b", " ".join(opening(shown)))
 
     message = str(refusal.value)
     frames = int(re.search(r"set length to (\d+)", message)[1])
     shorter = JOB.shape._replace(frames=2 + (frames - 5) // 17 * 5, ticks=round(frames / 24 * 40))
     assert narrow.model_size() + run_peak(fitted(narrow, limit), replace(JOB, shape=shorter)) <= limit
-    sample(fitted(narrow, GIB * float(re.search(r"raise memory_limit_gib to ([\d.]+\d)", message)[1])), JOB)
+    sample(fitted(narrow, GIB * float(re.search(r"set memory_limit_gib to ([\d.]+\d)", message)[1])), JOB)
 
 
 def test_try_anyway_runs_on_in_the_way_that_needs_least(narrow, with_chunking, shown):
     model, plans = watched(fitted(narrow, 1, "try anyway"))
     assert min(sample(model, JOB).decibels_from(sample(narrow, JOB))) > 100
     assert (plans[0]["mode"], plans[0]["fits"]) == ("low_vram", False)
-    assert "Trying anyway" in opening(shown)[0]
+    assert "Trying anyway" in shown[0].splitlines()[0]
+    assert "though the plan said that it might not fit" in opening(shown)[0]
 
 
 def test_a_cancelled_chunked_run_leaves_nothing_behind(small, with_chunking):
@@ -154,18 +156,12 @@ def test_without_h3_attn_chunk_it_says_that_it_would_help(narrow, without_chunki
 
 
 def test_a_mode_that_the_user_set_stays_and_is_named(narrow):
-    with pytest.raises(RuntimeError, match="set H3 Low VRAM's memory_mode to low_vram"):
+    with pytest.raises(RuntimeError, match="set memory_mode to auto on H3 Low VRAM"):
         sample(in_mode(fitted(narrow, limit_for(narrow, 0.8)), "normal"), JOB)
 
 
-def test_advice_on_low_vram_names_only_what_must_change():
-    present = {"mode": "low_vram", "chunk_tokens": 65536}
-    assert _low_vram_advice(present, present | {"chunk_tokens": 4096}) == "set H3 Low VRAM's chunk_tokens to 4096"
-    assert _low_vram_advice(present, {"mode": "stock", "chunk_tokens": 0}) == "remove H3 Low VRAM"
-
-
 def test_where_the_weights_alone_are_too_large_no_smaller_clip_is_advised(narrow, with_chunking):
-    with pytest.raises(RuntimeError, match=r"raise memory_limit_gib.*weights alone") as refusal:
+    with pytest.raises(RuntimeError, match=r"set memory_limit_gib.*weights alone") as refusal:
         sample(fitted(narrow, narrow.model_size() / 2), JOB)
     assert "width and height" not in str(refusal.value)
 
@@ -175,6 +171,63 @@ def test_text_of_another_width_is_refused(small):
     chosen.set_conds([[torch.zeros(1, 77, 768), {}]])
     with pytest.raises(ValueError, match="width of 768"):
         sample_guider(chosen, JOB)
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+def test_a_wrapped_text_projection_is_planned(shown):
+    model = weights.random_model(weights.SMALL, 1)
+    chosen, net = guider(fitted(model), JOB), model.model.diffusion_model
+    net.condition_proj = Wrapped(net.condition_proj)
+    sample_guider(chosen, JOB)
+    assert opening(shown)[0].startswith("Fits in ")
+
+
+@pytest.mark.parametrize("others", [[], ["policy"], ["cache"], ["block cache"], ["strict"]], ids=str)
+def test_a_model_that_cannot_be_read_is_sampled_without_a_plan(model, monkeypatch, shown, others):
+    job = Job(steps=2, shape=Shape(2, 4, 4, 8))
+    expected = sample(model, job)
+    net = model.model.diffusion_model
+    stock = SimpleNamespace(rope=net.rope)
+    monkeypatch.setattr(net, "rope_freqs", partial(type(net).rope_freqs, stock))
+    monkeypatch.setitem(net._modules, "rope", Wrapped(net.rope))
+    assert min(sample(wired(fitted(model), others), job).decibels_from(expected)) > 80
+    assert re.match("No plan: .*AttributeError.*inv_freq", opening(shown)[0])
+    assert "inv_freq" in plan(model, job)["prediction"]["reason"]
+    assert "] No plan: " in shown[-1]
+
+
+def test_after_a_run_it_tells_the_time_and_the_planner_estimates_from_it(small, shown):
+    sample(fitted(small), Job(steps=2))
+    seconds = float(re.search(r"It took ([\d.]+) s a step", opening(shown)[0])[1])
+    same, longer = (
+        plan(small, Job(shape=shape))["speed"]["seconds_a_step"] for shape in (Shape(), Shape(70, 8, 8, 370))
+    )
+    assert same == pytest.approx(seconds, abs=0.005)
+    assert longer > 10 * same
+    assert "At the pace of the last run here, 2 steps would take" in shown[-1].splitlines()[1]
+
+
+@pytest.mark.card
+def test_on_a_card_it_gives_the_measured_peak_beside_the_planned(card, shown):
+    model, job = weights.random_model(NARROW, 1), replace(JOB, shape=Shape(2, 16, 20, 8))
+    for run in (JOB, job):  # the first sets a record that the second must not report
+        sample(fitted(model), run)
+    found = re.search(r"a step and ([\d.]+) MiB beside the weights, of ([\d.]+) MiB planned", opening(shown)[0])
+    measured, planned = (float(figure) * 2**20 for figure in found.groups())
+    assert measured <= planned == pytest.approx(plan(fitted(model), job)["fit"]["need_bytes"], rel=0.001)
+    assert measured == pytest.approx(stages(plan(model, job))["sampling"]["working_bytes"], rel=0.25)
+
+
+def stages(report):
+    return {stage["name"]: stage for stage in report["stages"]}
 
 
 def test_it_stands_beside_a_policy(small, node):

@@ -1,5 +1,6 @@
 """The plan is made from the model as it is patched, and is never too low."""
 
+import copy
 import itertools
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -108,7 +109,7 @@ def test_the_strict_packs_workspace_is_counted(narrow, kernel, mode):
     assert -0.02 <= plan(model, JOB)["predicted_activation_bytes"] / measured(model, JOB) - 1 <= 0.15
 
 
-def test_a_replacement_counts_as_a_control_only_if_it_holds_a_block(small):
+def test_a_replacement_counts_as_a_control_only_if_it_holds_a_block_of_its_own(small):
     attended = foreign.replaced_attention(small)
     sample(attended, Job(steps=1))  # leaves the blocks' own methods among the patcher's backups
     blocks = small.model.diffusion_model.blocks
@@ -118,11 +119,12 @@ def test_a_replacement_counts_as_a_control_only_if_it_holds_a_block(small):
         clone.set_model_patch_replace(lambda args, extra: (held, args)[1], "dit", "double_block", 0)
         return sizes(clone).control, sizes(clone).own_attention
 
-    assert [holding(held) for held in (attended, blocks, blocks[0].attn, [blocks[0]])] == [
+    assert [holding(held) for held in (attended, blocks, blocks[0].attn, [blocks[0]], copy.deepcopy(blocks[0]))] == [
         (0, 0),
         (0, 0),
         (0, 1),
-        (1, 1),
+        (0, 1),
+        (1, 0),
     ]
 
 

@@ -1,11 +1,14 @@
 """The stages around sampling, against the host's own VAE and text encoder classes."""
 
+import re
+
 import comfy.model_management as management
 import pytest
 import torch
 from comfy.ldm.minimax.audio_vae import MiniMaxH3AudioVAE
 
 from h3_common.host import memory as host_memory
+from h3_common.node.report import size
 from h3_kit import codecs, memory
 from h3_kit.bench.residency import plan, stage_error
 from h3_kit.sampling import Job, Shape, references
@@ -43,6 +46,31 @@ def test_video_decoding_is_predicted(vae, shape):
     assert -0.02 <= stage_error("video_decoding", shape, vae=vae)[1] <= 0.15
 
 
+def test_a_decoder_that_takes_several_tiles_at_once_is_planned_for_them(vae, small, monkeypatch):
+    def need():
+        return stages(plan(small, LONG, vae=vae))["video_decoding"]["working_bytes"]
+
+    monkeypatch.setattr(type(vae.first_stage_model), "_decode_tile_row", None, raising=False)
+    several = need()
+    monkeypatch.delattr(type(vae.first_stage_model), "_decode_tile_row")
+    tile = 28 * 3 * 256**2 * 4
+    assert several - need() > 3 * tile
+
+
+def test_a_decoder_without_tiles_is_planned_and_an_unknown_one_leaves_the_other_stages(small, shown):
+    vae = codecs.video_vae()
+    decoder = vae.first_stage_model.decoder
+    blocks = decoder._modules.pop("transformer_blocks")
+    found = stages(plan(small, Job(), vae=vae))
+    assert [found[name]["fits"] for name in NAMES[2:]] == [True, None, True]
+    assert "No plan for video decoding: its model cannot be read (AttributeError" in shown[-1]
+
+    decoder.blocks, decoder.block, decoder.ring = blocks, 5, 2
+    short, long = (stages(plan(small, Job(shape=Shape(t, 8, 8, 37)), vae=vae))["video_decoding"] for t in (7, 12))
+    hidden, frames = 5 * 64 * 128 * 4, 17 * 3 * 128**2 * 4
+    assert long["working_bytes"] - short["working_bytes"] > hidden + frames
+
+
 def test_audio_decoding_is_predicted():
     narrow, latent = codecs.audio_vae(256), torch.zeros(1, 32, 2, 20)
     on_cpu = narrow.device.type == "cpu"
@@ -67,6 +95,7 @@ def test_each_stage_has_its_figures_and_its_bar(small, vae, encoder, shown):
     found = stages(plan(small, Job(conditions=references()), vae=vae, clip=encoder))
     assert tuple(found) == NAMES
     assert all(stage["fits"] and stage["ram_bytes"] > stage["need_bytes"] for stage in found.values())
+    assert all(f" {size(stage['ram_bytes'])}\n" in shown[-1] for stage in found.values())
     bars = [line for line in shown[-1].splitlines() if line[0] in "█▓▒▚░"]
     assert len(bars) == len(NAMES) + 1
     assert max(map(len, bars)) <= 56
@@ -87,8 +116,8 @@ def test_frames_that_overflow_the_ram_fail_the_job(small, on_a_card, on_the_card
     assert (found["sampling"]["fits"], found["video_decoding"]["short_of"]) == (True, "RAM")
     assert (fit["fits"], fit["failing_stage"], report["current_gate_pass"]) == (False, "video_decoding", False)
     first, second = shown[-1].splitlines()[:2]
-    assert "Does not fit in the system's RAM: video decoding needs" in first
-    assert f"set length to {found['video_decoding']['longest_frames']}" in second
+    assert "Does not fit in the system's RAM: video decoding 362 frames (15.1 s) needs" in first
+    assert f"set length to {fit['longest_frames']}" in second
 
     def lasting(frames):
         shape = LONG.shape._replace(frames=2 + (frames - 5) // 17 * 5, ticks=round(frames / 24 * 40))
@@ -101,7 +130,7 @@ def test_a_decode_that_overflows_the_card_is_named(small, on_a_card, on_the_card
     report = plan(on_a_card(small, 2 * GIB, 2 * GIB), Job(shape=Shape(12, 96, 168, 65)), vae=on_the_card)
     assert (report["fit"]["failing_stage"], stages(report)["video_decoding"]["short_of"]) == ("video_decoding", "VRAM")
     assert "tiled" in shown[-1].splitlines()[1]
-    assert "▓ video decoding too large" in shown[-1]
+    assert re.search(r"▓ video decoding [\d.]+ GiB > 2\.0 GiB", shown[-1])
     assert management.loaded_models() == []
 
 

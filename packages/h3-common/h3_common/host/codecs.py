@@ -23,6 +23,18 @@ def is_h3_audio_vae(network: Any) -> bool:
     return isinstance(network, MiniMaxH3AudioVAE)
 
 
+def tiles_at_once(network: Any) -> int:
+    """The most tiles of a row that H3's video VAE decodes in one call. Later hosts take four if there is room."""
+    return 4 if hasattr(network, "_decode_tile_row") else 1
+
+
+def encoder_builds_scores(device: torch.device) -> bool:
+    """Whether the text encoder and its vision tower hold whole score matrices. They use PyTorch's kernel or none."""
+    import comfy.model_management
+
+    return device.type == "mps" or not comfy.model_management.pytorch_attention_enabled()
+
+
 def is_socket_value(value: Any) -> bool:
     """Whether `value` is of a kind that the host passes between nodes. Another pack's stand-in for one is not."""
     import comfy.sd

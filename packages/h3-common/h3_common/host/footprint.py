@@ -1,6 +1,8 @@
-"""What the host's H3 attention allocates, found by running a tiny one."""
+"""What the host's H3 allocates and keeps, found by running a tiny one."""
 
 import functools
+import weakref
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -30,3 +32,30 @@ def _clones_v(attention: type, forward: Any) -> bool:
     except Exception:  # noqa: BLE001  (another pack has put its own kernel into the class, so assume the larger need)
         return True
     return strides != [3 * width]
+
+
+def frees_embedding() -> bool:
+    """Whether H3 lets go of the embedded latents before its blocks run, as later hosts do."""
+    from comfy.ldm.minimax.model import MiniMaxH3Model
+
+    return _frees_embedding(MiniMaxH3Model, MiniMaxH3Model._forward)
+
+
+@functools.lru_cache(maxsize=4)
+def _frees_embedding(network: type, forward: Any) -> bool:
+    width, freed = 8, []
+    embedded: list[weakref.ref[torch.Tensor]] = []
+
+    def look(*_: Any) -> None:
+        freed.append(embedded[0]() is None)
+        raise InterruptedError  # no block needs to run
+
+    # If another pack has changed the class so that this fails earlier, the larger need is assumed.
+    with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
+        time = {"time_embed_hidden_size": width, "time_embed_dim": width}
+        net = network(width, 1, 1, 1, width, width, text_dim=width, **time, dtype=torch.float32, operations=torch.nn)
+        net.video_patch_proj.register_forward_hook(lambda _, __, output: embedded.append(weakref.ref(output)))
+        latents = [torch.zeros(1, net.latents_dim, 1, 2, 2), torch.zeros(1, net.audio_latents_dim, 2, 1)]
+        options = {"patches_replace": {"dit": {("double_block", 0): look}}}
+        forward(net, latents, torch.ones(1), torch.zeros(1, 1, width), transformer_options=options)
+    return freed == [True]

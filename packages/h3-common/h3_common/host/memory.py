@@ -1,12 +1,20 @@
 """The host's view of memory and of the models in it, its pinned host memory, and its malloc graph."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 from torch import Tensor
+
+CGROUP = Path("/sys/fs/cgroup")
+# In versions 2 and 1 of Linux's control groups: the limit, the usage, and the part of that which gives way.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
+)
 
 
 def free_memory(device: torch.device) -> int:
@@ -66,9 +74,21 @@ def total_and_free(device: torch.device) -> tuple[int, int]:
 
 
 def system_ram() -> tuple[int, int]:
-    """The total and the available bytes."""
+    """The total and the available bytes, within a container's limit."""
     memory = psutil.virtual_memory()
+    for limit_file, usage_file, file_cache in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # there is no such file, or its limit is "max"
+            limit, used = (int((CGROUP / name).read_text()) for name in (limit_file, usage_file))
+            counts = dict(map(str.split, (CGROUP / limit_file).with_name("memory.stat").read_text().splitlines()))
+            return min(memory.total, limit), max(0, min(memory.available, limit - used + int(counts[file_cache])))
     return memory.total, memory.available
+
+
+def unpinnable_bytes() -> int:
+    """The RAM that Dynamic VRAM has filled with copies of weights, and gives back when RAM runs short."""
+    import comfy.model_management as management
+
+    return max(0, int(management.TOTAL_PINNED_MEMORY) - sum(management.PINNED_MEMORY.values()))
 
 
 def loaded_models() -> list[Any]:

@@ -7,6 +7,7 @@ of another clone, so the modules alone cannot be believed.
 import functools
 import inspect
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -83,7 +84,9 @@ def replaced_forward(model: Any) -> Any | None:
 def text_widths(model: Any) -> tuple[int, ...]:
     """The widths of conditioning that the model takes, the encoder's first. Empty if another pack projects the text."""
     path = "diffusion_model.condition_proj"
-    projection = model.get_model_object(path)
+    projection: Any = None
+    with suppress(AttributeError):
+        projection = model.get_model_object(path)
     if not hasattr(projection, "comfy_cast_weights") or _forward_patch(model, path, projection) is not None:
         return ()
     return projection.in_features, model.model.diffusion_model.hidden_size
@@ -101,11 +104,41 @@ def slot_replacements(options: Options) -> list[Any]:
 def call_wrappers(model: Any) -> list[Any]:
     """What other nodes have put around a model call. Ours add their wrappers only to a run's own options."""
     options = model.model_options
-    found = [options[name] for name in ("model_function_wrapper", "context_handler") if name in options]
+    names = ["model_function_wrapper"] + ["context_handler"] * (not window_frames(options))
+    found = [options[name] for name in names if name in options]
     for wrappers in (model.wrappers, options["transformer_options"].get("wrappers", {})):
         for wrapped in ("calc_cond_batch", "apply_model", "diffusion_model"):
             found += [wrapper for listed in wrappers.get(wrapped, {}).values() for wrapper in listed]
     return found
+
+
+def window_frames(model_options: dict[str, Any]) -> int:
+    """The most latent frames of one model call under the host's context windows, or 0 without them."""
+    from comfy.context_windows import IndexListContextHandler
+
+    handler = model_options.get("context_handler")
+    if not isinstance(handler, IndexListContextHandler) or handler.dim != 2:
+        return 0
+    return int(handler.context_length + handler.causal_window_fix)
+
+
+def foreign_placement(model: Any) -> Any | None:
+    """What decides in the host's place which weights go on the device, as DisTorch does. It may ignore any reserve."""
+    import comfy.model_patcher
+
+    return None if inspect.getmodule(model.partially_load) is comfy.model_patcher else model.partially_load
+
+
+def second_models(guider: Any) -> list[Any]:
+    """The models that a guider loads beside its own, as DualModelGuider does for the negative prompt."""
+    from comfy.model_patcher import ModelPatcher
+
+    held = [found for found in vars(guider).values() if isinstance(found, ModelPatcher)]
+    return (
+        []
+        if getattr(guider, "cfg", None) == 1
+        else [found for found in held if found.model is not guider.model_patcher.model]
+    )
 
 
 def modules_held(replacements: Iterable[Any], model: Any) -> list[torch.nn.Module]:

@@ -5,6 +5,7 @@ Numbers in, verdict out. Every `auto` of every pack is decided here, together.
 
 import math
 from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -50,24 +51,46 @@ class Scenario:
     adjusts: bool = False  # whether the reserve is raised to what the run needs
 
     @classmethod
-    def of(cls, model: Any, model_options: dict[str, Any], clip: Clip) -> "Scenario":
-        """From the model as it is patched, all that our packs declare on it, and the device as it is now."""
+    def of(
+        cls,
+        model: Any,
+        model_options: dict[str, Any],
+        clip: Clip,
+        conditions: Sequence[Mapping[str, Any]] = (),
+        others: Sequence[Any] = (),
+    ) -> "Scenario":
+        """From the model as it is patched, what our packs declare, and the device now. `others` are loaded with it."""
         packs = declared(model_options).values()
         limits = [pack["memory_limit_bytes"] for pack in packs if "memory_limit_bytes" in pack]
         reserves = [pack["reserve_bytes"](device=model.load_device) for pack in packs if "reserve_bytes" in pack]
-        card = Card.for_sampling(model).within(min(filter(None, limits), default=0))
-        return cls(card, Demand.of(model, model_options), clip, max(reserves, default=0), adjusts=bool(limits))
+        card = Card.for_sampling(model, others).within(min(filter(None, limits), default=0))
+        demand = Demand.of(model, model_options)
+        uncounted = ["a hook LoRA on the conditioning"] * any(each.get("hooks") is not None for each in conditions)
+        uncounted += ["the work of the guider's second model"] * bool(others)
+        demand = replace(demand, conditions=max(1, len(conditions)), uncounted=(*demand.uncounted, *uncounted))
+        return cls(card, demand, clip, max(reserves, default=0), adjusts=bool(limits))
 
     def budget(self) -> Budget:
         """Of the fastest way that fits, or else of the one that needs least."""
         budgets = self._budgets()
         fitting = [budget for budget in budgets if budget.fits]
+        fitting = fitting or [budget for budget in budgets if budget.need <= budget.room]  # no way mends the RAM
         if not fitting:
             return min(budgets, key=lambda budget: budget.need)
         first, second = fitting[0], fitting[min(1, len(fitting) - 1)]
         # Chunked blocks are about as fast as whole ones, which are therefore not worth a byte that has to be fetched.
         crowded = first.resident < second.resident or first.cache < second.cache
         return second if crowded and not chunks_blocks(first.way) else first
+
+    def must_stop(self, budget: Budget) -> bool:
+        """Whether the run would break the user's limit, or is certain to fail. Any other is worth a try."""
+        card = self.card
+        if card.limit and budget.need + card.available - budget.room > card.limit:
+            return True
+        if budget.fits or budget.uncounted:  # another pack's code may need far less than the host's
+            return False
+        immovable = card.weights * (not card.offloads and not card.shared)
+        return immovable + self.demand.certain_bytes(self.clip) > card.total
 
     def lasting(self, frames: int) -> "Scenario":
         return replace(self, clip=self.clip.lasting(frames))
@@ -100,17 +123,18 @@ class Scenario:
         kept = memory["kept_bytes"]
         bound = memory["working_bytes"] + (kept if card.shared or place == "model" else 0)
         # Dynamic VRAM merges a LoRA during a model call. Otherwise the host does it as it loads, or leaves room for it.
-        peak = max(activations + demand.merging_bytes * card.dynamic, demand.merging_bytes, demand.refining_bytes(clip))
+        calling = activations + demand.merging_bytes * (card.dynamic or demand.merges_at_each_use)
+        peak = max(calling, demand.merging_bytes, demand.refining_bytes(clip))
         working = peak + sampler + bound + demand.patch_bytes
         # The room for passing weights counts even when all are in: reserving the need may be what pushes some out.
         margin = demand.margin_bytes(clip) + card.passing_room + (0 if demand.sizes.on_cpu else tuning.SLACK)
         need = working + margin
 
-        reserve = max(self.reserve, card.own_reserve)
-        if self.adjusts and card.offloads and need > card.available - card.loads(clip, reserve):
-            # Under Dynamic VRAM weights give way unasked, so there this is reached only by a clip that cannot fit.
+        reserve, called = max(self.reserve, card.own_reserve), demand.called(clip)
+        stay_put = card.offloads and not card.dynamic  # under Dynamic VRAM weights give way unasked
+        if self.adjusts and stay_put and need > card.available - card.loads(called, reserve):
             reserve = max(reserve, min(card.available, math.ceil(need / MIB) * MIB))
-        room, resident = card.available - card.loads(clip, reserve), card.resident(clip, reserve, working)
+        room, resident = card.available - card.loads(called, reserve), card.resident(called, reserve, working)
 
         offloaded = 0 if card.shared or place == "model" else kept
         if place == "auto" and need + offloaded + reserve <= card.available - resident:

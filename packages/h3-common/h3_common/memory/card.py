@@ -1,6 +1,6 @@
 """The device as a run will find it, and how the host loads weights onto it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,12 +28,15 @@ class Card:
     withheld: int = 0  # available too, but beyond a limit that the user set
     taken: int = 0  # what other programs hold of the whole device, where such a limit has replaced `total`
     unread: str | None = None  # why the device's memory cannot be read: it then counts as unlimited
+    limit: int = 0  # the user's, whether or not it is less than there is
 
     @classmethod
-    def of(cls, patcher: Any, blocks: int, host_estimate: Callable[[Clip], float]) -> "Card":
+    def of(
+        cls, patcher: Any, blocks: int, host_estimate: Callable[[Clip], float], others: Sequence[Any] = ()
+    ) -> "Card":
         """For any model that the host loads, with the models that it loads beside it."""
         device, rules = patcher.load_device, host.memory.loading_rules()
-        weights = sum(int(each.model_size()) for each in (patcher, *extra_models(patcher)))
+        weights = sum(int(each.model_size()) for each in (patcher, *extra_models(patcher), *others))
         shared = device.type in ("cpu", "mps")  # the weights are in this memory already, and have nowhere to go
         try:
             (total, free), unread = host.memory.total_and_free(device), None
@@ -51,27 +54,28 @@ class Card:
             dynamic=not shared and patcher.is_dynamic(),
             weight_share=rules.weight_share,
             shared=shared,
-            free_ram=host.memory.system_ram()[1],
+            free_ram=host.memory.system_ram()[1] + host.memory.unpinnable_bytes(),
             unread=unread,
         )
 
     @classmethod
-    def for_sampling(cls, model: Any) -> "Card":
+    def for_sampling(cls, model: Any, others: Sequence[Any] = ()) -> "Card":
         net = model.model.diffusion_model
 
         def host_estimate(clip: Clip) -> float:
             values = clip.video * net.latents_dim * 4 + clip.audio * (net.audio_latents_dim or 0)
             return model.model.memory_required([1, 1, values])
 
-        return cls.of(model, len(net.blocks), host_estimate)
+        return cls.of(model, len(net.blocks), host_estimate, others)
 
     def within(self, limit: int) -> "Card":
         """The same card for a run that may use no more than `limit` bytes, weights included. 0 is no limit."""
-        if not limit or limit >= self.available:
-            return self
-        withheld = 0 if self.unread else self.available - limit
-        taken = self.total - self.available
-        return replace(self, total=limit, available=limit, withheld=withheld, taken=taken, unread=None)
+        available = self.available + self.withheld
+        taken = self.taken + self.total - self.available
+        if not limit or limit >= available:
+            return replace(self, total=available + taken, available=available, withheld=0, taken=0, limit=limit)
+        withheld = 0 if self.unread else available - limit
+        return replace(self, total=limit, available=limit, withheld=withheld, taken=taken, unread=None, limit=limit)
 
     @property
     def memory(self) -> str:

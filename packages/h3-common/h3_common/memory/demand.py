@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..host.patches import merged_weights
+from ..host.patches import merged_weights, window_frames
 from ..model.schedule import Schedule
 from ..run.declarations import CacheMemory, Declaration, Way, Ways, declared
-from . import footprint, tuning
-from .attention import FP32
+from . import first_release, footprint, tuning
+from .attention import FP32, FUSED_KERNEL
 from .clip import Clip
-from .patches import Patches
+from .patches import Patches, packed_weights
 from .sizes import Sizes, network_formats, refiner_format
 
 STOCK = "stock"
 _LAYOUT_BYTES = 40  # a row of the host's layout: three float64 positions, an index and a flag
-_RELEASED_SKIP_WIDTHS = 3  # that the caches of 0.1.0 hold in a skipped step, and did not declare
 
 
 class Cache(NamedTuple):
@@ -45,6 +44,9 @@ class Demand:
     patch_bytes: int = 0  # what LoRAs keep on the device
     merging_bytes: int = 0  # what merging a LoRA into one weight holds
     uncounted: tuple[str, ...] = ()
+    merges_at_each_use: bool = False  # whether the weights' own format has a LoRA merged within a model call
+    window: int = 0  # the latent frames of a context window, or 0
+    owners: dict[str, str] = field(default_factory=dict)  # who has replaced a block, its `attn` or its `mlp`
 
     @classmethod
     def of(cls, model: Any, model_options: dict[str, Any] | None = None) -> "Demand":
@@ -57,7 +59,11 @@ class Demand:
         chunker = next((pack for key in ("activation_bytes", "ways_to_run") for pack in packs if key in pack), None)
         # Where the weights never leave their memory, the host keeps the original of each merged weight beside it.
         originals = sum(weight.nbytes for weight in merged) if model.load_device == model.offload_device else 0
-        merging_itemsize = FP32 if sizes.on_cpu else sizes.itemsize
+        largest = max(map(Tensor.numel, merged), default=0)
+        merging = tuning.MERGING_COPIES * (FP32 if sizes.on_cpu else sizes.itemsize) * largest
+        if packed := bool(merged) and any(True for _ in packed_weights(model)):
+            # A packed weight does not tell its size. It is unpacked, and then merged in fp32.
+            merging = (1 + tuning.MERGING_COPIES) * FP32 * sizes.hidden * max(3 * sizes.inner, 2 * sizes.ffn)
         return cls(
             sizes,
             ways=ways_of(chunker, model, model_options) if chunker else None,
@@ -67,11 +73,21 @@ class Demand:
             refiner=refiner_format(model),
             in_slots=patches.in_slots,
             patch_bytes=patches.adapter_bytes + originals,
-            merging_bytes=tuning.MERGING_COPIES * merging_itemsize * max(map(Tensor.numel, merged), default=0),
+            merging_bytes=merging,
             uncounted=(*patches.uncounted, *_undeclared_caches(model_options)),
+            merges_at_each_use=packed,
+            window=window_frames(model_options),
+            owners=patches.owners,
         )
 
+    def called(self, clip: Clip) -> Clip:
+        """The part of `clip` that one model call gets."""
+        if not 0 < self.window < clip.latent_frames:
+            return clip
+        return replace(clip, latent_frames=self.window, audio=math.ceil(clip.audio * self.window / clip.latent_frames))
+
     def sized(self, clip: Clip) -> Sizes:
+        clip = self.called(clip)
         return replace(
             self.sizes,
             rows=clip.rows,
@@ -97,16 +113,21 @@ class Demand:
             way["peak_bytes"] = max(turn.get((way["mode"], way["chunk_tokens"]), way["peak_bytes"]) for turn in turns)
         return ways
 
+    def certain_bytes(self, clip: Clip) -> int:
+        """What a model call holds at the least: in the leanest way, with fused kernels and no allowance."""
+        fused = replace(self.sizes, eager=0, scores=FUSED_KERNEL, workspace=None, cast=0, dequantised=0, bypassed=())
+        return min(way["peak_bytes"] for way in replace(self, sizes=fused, networks=()).ways_for(clip, 0))
+
     def activation_bytes(self, clip: Clip, way: Way) -> int:
         """The peak of one model call, computed or skipped."""
         sizes = self.sized(clip)
         lasting = footprint.lasting_bytes(sizes) + footprint.dead_embedding_bytes(sizes) * (not chunks_blocks(way))
         widths = tuning.CONTROL_WIDTHS if sizes.control else tuning.REPLACEMENT_WIDTHS * self.in_slots
-        between_blocks = max(widths * sizes.width_bytes, self.cache_memory(clip)["skipping_bytes"])
+        between_blocks = max(widths * sizes.width_bytes, self.cache_memory(self.called(clip))["skipping_bytes"])
         peak = max(way["peak_bytes"], lasting + between_blocks)
         first_step = peak - footprint.timestep_bytes(sizes)  # the smallest call of a run
         # Just before the call, the host casts the latent to the compute type.
-        cast = clip.video * sizes.patch * sizes.itemsize * (sizes.itemsize < FP32)
+        cast = sizes.video * sizes.patch * sizes.itemsize * (sizes.itemsize < FP32)
         return max(math.ceil(tuning.ALLOWANCE * first_step), peak + cast)
 
     def refining_bytes(self, clip: Clip) -> int:
@@ -120,6 +141,7 @@ class Demand:
     def sampler_bytes(self, clip: Clip) -> int:
         """What the sampler holds while the model runs: fp32 latents, and each condition's text and layout."""
         latents = self.sampler_latents + tuning.CONDITION_LATENTS * (self.conditions - 1)
+        latents += tuning.WINDOW_LATENTS * self.conditions * bool(self.window)
         condition = 2 * clip.text * self.sizes.hidden * self.sizes.itemsize + _LAYOUT_BYTES * clip.rows
         return latents * self.latent_bytes(clip) + self.conditions * condition
 
@@ -170,26 +192,13 @@ def chunks_blocks(way: Way) -> bool:
 def ways_of(pack: Declaration, model: Any, model_options: dict[str, Any]) -> Ways:
     if "ways_to_run" in pack:
         return pack["ways_to_run"](model=model, model_options=model_options)
-    return partial(_released_ways, pack)
-
-
-def _released_ways(pack: Declaration, **values: Any) -> list[Way]:
-    """h3-attn-chunk 0.1.0 declares only the peak of a bare model, and leaves a patched part of a block to the host."""
-    s = Sizes.known(**values)
-    stock, peak = footprint.peak_bytes(s), pack["activation_bytes"](**values) + s.held * s.width_bytes
-    if s.bypassed or s.own_attention or s.own_mlp or s.own_block or s.control or s.layout.startswith("Asym"):
-        peak = max(peak, stock)
-    mode = pack["memory_mode"]
-    if mode == "auto":
-        mode = "normal" if peak >= pack["activation_bytes"](**values | {"free_bytes": 2**62}) else "low_vram"
-    heads = s.rows * s.inner * s.itemsize * (mode == "ultra_low_vram" and not s.on_cpu)
-    return [Way(mode=mode, chunk_tokens=pack["chunk_tokens"], peak_bytes=peak, host_bytes=heads, uncounted=[])]
+    return partial(first_release.ways, pack)
 
 
 def _caches(packs: Iterable[Declaration]) -> Iterable[Cache]:
     for pack in packs:
         if "cache_bytes" in pack or "cache_memory" in pack:
-            memory = pack.get("cache_memory") or partial(_released_cache, pack["cache_bytes"])
+            memory = pack.get("cache_memory") or partial(first_release.cache_memory, pack["cache_bytes"])
             yield Cache(pack["cache_place"], memory)
 
 
@@ -197,11 +206,3 @@ def _undeclared_caches(model_options: dict[str, Any]) -> Iterable[str]:
     for name, pack in declared(model_options).items():
         if "cache_bytes" in pack and "cache_memory" not in pack:
             yield f"the working memory of an older cache (update {name})"
-
-
-def _released_cache(
-    count: Callable[..., int], *, rows: int, target_rows: int, row_bytes: int, conditions: int, **_: int
-) -> CacheMemory:
-    kept = int(count(rows=rows, target_rows=target_rows, row_bytes=row_bytes))
-    skipping = _RELEASED_SKIP_WIDTHS * rows * row_bytes if kept >= target_rows * row_bytes else 0
-    return CacheMemory(kept_bytes=conditions * kept, working_bytes=0, skipping_bytes=skipping)

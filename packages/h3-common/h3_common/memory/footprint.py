@@ -11,6 +11,7 @@ from .attention import FP32, FUSED_KERNEL, kernel_workspace
 from .limits import spans
 from .projection import is_eager, module_bytes, projection_bytes
 from .sizes import FUSED, Sizes
+from .tuning import SPARSE_CARRIER_BYTES, SPARSE_CHUNK
 
 _VECTORS = 18  # of adaLN: six for each of three modalities
 
@@ -50,8 +51,8 @@ def lasting_bytes(s: Sizes) -> int:
 
 
 def dead_embedding_bytes(s: Sizes) -> int:
-    """The host keeps the embedded latents through all blocks, though it has copied them into the hidden state."""
-    return (s.rows - s.text) * s.hidden * s.itemsize
+    """Earlier hosts keep the embedded latents through all blocks, beside their copy in the hidden state."""
+    return 0 if s.frees_embedding else (s.rows - s.text) * s.hidden * s.itemsize
 
 
 def modulated_bytes(s: Sizes, block: float) -> float:
@@ -81,8 +82,11 @@ def whole_block_bytes(s: Sizes, rows: int, attention: float) -> float:
 
 
 def stock_attention_bytes(s: Sizes) -> float:
-    """The host's whole `attn.forward`, beside its input."""
-    return _attention_module(s, s.rows, attention_bytes(s, s.heads, s.rows))
+    """The host's whole `attn.forward` beside its input, or its sparse attention, which builds no whole q, k or v."""
+    if not s.sparse:
+        return _attention_module(s, s.rows, attention_bytes(s, s.heads, s.rows))
+    carriers = s.rows * s.inner * SPARSE_CARRIER_BYTES + module_bytes(s, min(s.rows, SPARSE_CHUNK), "qkv_proj")
+    return s.sparse * s.rows * s.inner * s.itemsize + max(carriers, module_bytes(s, s.rows, "out_proj"))
 
 
 def _attention_module(s: Sizes, rows: int, attention: float) -> float:
@@ -131,5 +135,5 @@ def _norm_bytes_a_value(s: Sizes) -> int:
 def rope_bytes(s: Sizes, rows: int, width: int) -> float:
     """The workspace for q and k of `width`. The fused kernel has none. The eager one keeps q while it works on k."""
     rotated = s.rope / 2 / s.head_dim
-    working = max(_norm_bytes_a_value(s), (1 + 3 * rotated) * s.itemsize, (2 + rotated) * s.itemsize)
+    working = max(_norm_bytes_a_value(s), (2 + rotated) * s.itemsize)
     return is_eager(s) * rows * width * (s.itemsize + working)

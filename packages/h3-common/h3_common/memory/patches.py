@@ -9,7 +9,6 @@ from ..model.attention import OVERRIDE_SLOT, owner
 from ..run.declarations import Declaration, declared
 
 _PROJECTIONS = tuple(name for names in found.PROJECTIONS.values() for name in names)
-_STRICT = "h3-strict-backend"  # known by its name only because at 0.1.0 it declared nothing, and ran fused kernels
 
 
 class Patches(NamedTuple):
@@ -20,11 +19,13 @@ class Patches(NamedTuple):
     own_attention: bool
     own_mlp: bool
     own_block: bool
-    control_blocks: tuple[Any, ...]  # that replacements in the slots hold, and may run themselves
-    in_slots: bool  # whether any block has a replacement in its slot
+    control_blocks: tuple[Any, ...]  # blocks beside the model's, which replacements in the slots hold
+    in_slots: bool  # whether any block has a replacement in its slot, other than the host's sparse attention
     foreign_override: bool
-    strict: Declaration | None  # of the pack whose override is in the slot
+    strict: Declaration | None  # of the pack that declares the workspace of the override in the slot
     uncounted: tuple[str, ...]
+    sparse: bool  # whether the only attention of its own is the host's sparse one
+    owners: dict[str, str]  # who has replaced each kind of part, as in `host.patches.replaced_parts`
 
     @classmethod
     def of(cls, model: Any, model_options: dict[str, Any]) -> "Patches":
@@ -35,9 +36,13 @@ class Patches(NamedTuple):
         held = found.modules_held(slots, model)
         adapted = {names.get(id(adapter.module)) for adapter in adapters} | set(parts)
         odd_adapters = any(adapter.rank is None for adapter in adapters)
-        packs = declared(model_options)
-        strict = next((pack for pack in packs.values() if "attention_workspace" in pack), packs.get(_STRICT))
+        strict = next((pack for pack in declared(model_options).values() if "attention_workspace" in pack), None)
         override = None if strict else _foreign_override(model, model_options)
+        if sparse := found.has_sparse_node(model):  # whose replacements hold their own block, and nothing else
+            holds = [(slot, found.modules_held([slot], model)) for slot in slots]
+            slots = [slot for slot, own in holds if not own or any(id(module) not in names for module in own)]
+        uncounted = [*_named(model, parts, slots, None if sparse else override, adapters, injections)]
+        uncounted += ["the workspace of ComfyUI's sparse attention"] * sparse
         return cls(
             bypassed=tuple(name for name in _PROJECTIONS if injections or name in adapted),
             plain_bypass=not (injections or odd_adapters or set(parts) & set(_PROJECTIONS)),
@@ -46,12 +51,20 @@ class Patches(NamedTuple):
             own_attention="attn" in parts or any(names.get(id(module)) == "attn" for module in held),
             own_mlp="mlp" in parts,
             own_block=bool("block" in parts or found.replaced_forward(model)),
-            control_blocks=tuple(module for module in held if hasattr(module, "attn")),
+            control_blocks=tuple(module for module in held if hasattr(module, "attn") and id(module) not in names),
             in_slots=bool(slots),
             foreign_override=override is not None,
             strict=strict,
-            uncounted=tuple(dict.fromkeys(_named(model, model_options, parts, override, adapters, injections))),
+            uncounted=tuple(dict.fromkeys(uncounted)),
+            sparse=sparse and "attn" not in parts,
+            owners={kind: owner(patch) for kind, patch in parts.items()},
         )
+
+
+def packed_weights(model: Any) -> Iterator[Any]:
+    """The blocks' weights in a format that is not kitchen's, such as GGUF."""
+    weights = model.get_model_object("diffusion_model").blocks.parameters()
+    return (weight for weight in weights if not weight.is_floating_point() and not layouts.layout_name(weight))
 
 
 def _foreign_override(model: Any, model_options: dict[str, Any]) -> Any | None:
@@ -62,32 +75,22 @@ def _foreign_override(model: Any, model_options: dict[str, Any]) -> Any | None:
 
 def _named(
     model: Any,
-    model_options: dict[str, Any],
     parts: dict[str, Any],
+    slots: list[Any],
     override: Any | None,
     adapters: list[found.Adapter],
     injections: list[str],
 ) -> Iterator[str]:
-    for attention in (parts.get("attn"), override):
-        if attention is not None:
-            yield f"another pack's attention ({owner(attention)})"
+    patches = {
+        "another pack's attention": (parts.get("attn"), override),
+        "another pack's patch of the blocks": (*(patch for kind, patch in parts.items() if kind != "attn"), *slots),
+        "another node's patch of the model": (found.replaced_forward(model), *found.call_wrappers(model)),
+        "another pack's placement of the weights": (found.foreign_placement(model),),
+    }
+    yield from (f"{kind} ({owner(patch)})" for kind, each in patches.items() for patch in each if patch is not None)
     if not all(adapter.exact for adapter in adapters):
         yield "a bypass adapter that is not ComfyUI's own LoRA"
     yield from (f"another pack's injection ({key})" for key in injections)
-    yield from (f"the kernel for weights in {name}" for name in _unknown_formats(model))
-    layers = [patch for kind, patch in parts.items() if kind != "attn"]
-    blocks = found.slot_replacements(model_options["transformer_options"])
-    yield from (f"another pack's patch of the blocks ({owner(patch)})" for patch in (*layers, *blocks))
-    for patch in (found.replaced_forward(model), *found.call_wrappers(model)):
-        if patch is not None:
-            yield f"another node's patch of the model ({owner(patch)})"
-
-
-def _unknown_formats(model: Any) -> Iterator[str]:
-    """Kitchen's layouts that we have not classified, and packed weights that are not kitchen's, such as GGUF."""
-    for weight in model.get_model_object("diffusion_model").blocks.parameters():
-        if layout := layouts.layout_name(weight):
-            if layout not in layouts.LAYOUTS:
-                yield layout
-        elif not weight.is_floating_point():
-            yield type(weight).__name__
+    formats = [layouts.layout_name(weight) for weight in model.get_model_object("diffusion_model").blocks.parameters()]
+    formats += [type(weight).__name__ for weight in packed_weights(model)]
+    yield from (f"the kernel for weights in {name}" for name in formats if name and name not in layouts.LAYOUTS)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ..host.patches import second_models
 from ..host.sampler_names import is_sampler
 from ..node.report import log, size
 from ..run.declarations import PLAN_KEY, Plan
@@ -58,14 +59,14 @@ def do_without(run: Run, error: Exception) -> Plan:
 def scenario_of(run: Run) -> Scenario:
     conditions = [condition for listed in run.guider.conds.values() for condition in listed]
     texts = [(0 if (text := each.get("cross_attn")) is None else text.shape[1], each) for each in conditions]
-    scenario = Scenario.of(run.model, run.model_options, Clip.of(run.net, run.latent_shapes, texts))
+    clip = Clip.of(run.net, run.latent_shapes, texts)
+    scenario = Scenario.of(run.model, run.model_options, clip, conditions, second_models(run.guider))
     tree_in_ram = not scenario.card.shared and is_sampler(run.sampler, tuning.BROWNIAN_SAMPLERS)
     demand = replace(
         scenario.demand,
         steps=run.schedule.steps,
         schedule=run.schedule,
         calls=next((n for n, names in tuning.SAMPLERS_BY_CALLS.items() if is_sampler(run.sampler, names)), 1),
-        conditions=max(1, len(conditions)),
         sampler_latents=_sampler_latents(run.sampler, scenario.card.shared) + tuning.MASK_LATENTS * run.masked,
         ram_latents=tuning.BROWNIAN_LATENTS * tree_in_ram,
     )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import host
-from ..host.footprint import clones_v
+from ..host.footprint import clones_v, frees_embedding
 from ..host.layouts import INT8, W4A4, W4A8
 from ..model.attention import attention_of
 from ..model.detect import compute_dtype
@@ -64,6 +64,9 @@ class Sizes:
     own_block: int = 0
     control: int = 0
     held: int = 0  # hidden widths that block replacements keep while a block runs
+    # Under the host's sparse attention, its tensors as wide as all heads: the output, and a gate. Otherwise 0.
+    sparse: int = 0
+    frees_embedding: int = 0  # of the host
 
     @classmethod
     def known(cls, **values: Any) -> "Sizes":
@@ -93,6 +96,7 @@ class Sizes:
             threads=torch.get_num_threads(),
             eager=int(host.weights.kitchen_is_eager(device)),
             clones_v=int(clones_v()),
+            frees_embedding=int(frees_embedding()),
             rescales_audio=int(host.model.rescales_audio()),
             scores=kernel if unfused else FUSED_KERNEL,
             score_room=host.memory.free_memory(device) if unfused else cls.score_room,
@@ -127,6 +131,7 @@ class Sizes:
             own_block=int(patches.own_block),
             control=int(bool(patches.control_blocks)),
             held=int(bool(patches.control_blocks)),
+            sparse=patches.sparse * (1 + (getattr(attention_of(net), "to_gate_compress", None) is not None)),
         )
 
     @property

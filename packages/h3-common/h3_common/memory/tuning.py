@@ -23,6 +23,7 @@ OTHER_SAMPLER_LATENTS = 24  # sa_solver_pece held most, at 23
 BROWNIAN_SAMPLERS = ("dpmpp_sde", "dpmpp_2m_sde", "dpmpp_2m_sde_heun", "dpmpp_3m_sde")
 BROWNIAN_LATENTS = 68
 CONDITION_LATENTS = 2  # for each further condition: a second adds its weight, and a third its sum and count too
+WINDOW_LATENTS = 3  # under context windows: the sum of the windows' answers, its weights, and a window's own
 MASK_LATENTS = 5  # a denoise mask, its complement and the host's mixtures: 4.3 were measured
 
 # The host's samplers that call the model more than once in a step, read from their source. A cache keeps each answer.
@@ -43,6 +44,10 @@ CONTROL_WIDTHS, REPLACEMENT_WIDTHS = 3, 1
 # Room left for a block replacement whose memory cannot be known. The known ones keep up to two hidden widths: a
 # first-block cache has the block's input and a residual.
 UNKNOWN_PATCH_WIDTHS = 2
+
+# The host's sparse attention projects this many rows at a time, into a byte for each value of q, k and v. The other
+# half byte is a guess at the kernel's scales and routes, whose sizes only its compiled code knows.
+SPARSE_CHUNK, SPARSE_CARRIER_BYTES = 4096, 3.5
 
 # Merging a LoRA into a weight holds the weight, the LoRA's product and that product scaled.
 MERGING_COPIES = 3

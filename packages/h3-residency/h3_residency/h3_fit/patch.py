@@ -1,19 +1,21 @@
-"""H3 Fit: at the start of each run, take the fastest settings that fit, or stop."""
+"""H3 Fit: at the start of each run, take the fastest settings that fit. Stop only if that is certain to fail."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from .. import chunking
 from .._common import host
-from .._common.memory.plan import adopt, scenario_of
+from .._common.memory.gauge import gauge
+from .._common.memory.plan import adopt, do_without, scenario_of
 from .._common.node.inputs import require_choice, require_range
 from .._common.node.report import Reporter
-from .._common.run.declarations import PACKS_KEY, declared
+from .._common.run.declarations import PACKS_KEY
 from .._common.run.patch import Run, patch_model
+from ..job.speed import Speed
+from ..job.stages import WholeJob
 from ..planning import inputs
 from ..policies.policy import GIB
 from .summary import FitSummary
@@ -39,18 +41,25 @@ def apply_fit(model: Any, limit_gib: float, when_too_large: str, reporter: Repor
 
 @contextmanager
 def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
-    texts = [condition.get("cross_attn") for listed in run.guider.conds.values() for condition in listed]
+    conditions = [condition for listed in run.guider.conds.values() for condition in listed]
+    texts = [condition.get("cross_attn") for condition in conditions]
     inputs.require_text_width(run.model, {text.shape[-1] for text in texts if text is not None})
-    scenario = scenario_of(run)
-    budget = scenario.budget()
-    plan = adopt(run, scenario, budget)
-    summary = FitSummary(run, scenario, budget, has_low_vram_node=chunking.PACK in declared(run.model_options))
-    if not budget.fits and when_too_large == STOP:
-        reporter.show(summary.text(stopped=True))
-        raise RuntimeError(f"{reporter.title}: {summary.refusal()}")
-    reporter.show(summary.text(stopped=False))
-    raised = plan["reserve_bytes"] > scenario.card.own_reserve
-    with host.reserves.reserved(plan["reserve_bytes"], scenario.card.taken) if raised else nullcontext():
+    try:
+        job = WholeJob(scenario_of(run), run.model, run.latent_shapes[0], conditions)
+        plan, summary = adopt(run, job.scenario, job.budget), FitSummary(job, run.model_options)
+    except Exception as error:  # noqa: BLE001  (other packs can change anything that a plan reads)
+        plan = do_without(run, error)
+    if cause := plan.get("failure"):
+        reporter.show(f"No plan: the model cannot be read ({cause}).\nIt samples as it is, and no limit is kept.")
         yield
-    if whole_parts := chunking.whole_parts(run.model_options):
-        reporter.show(replace(summary, whole_parts=whole_parts).text(stopped=False))
+        return
+    stops = summary.must_stop and when_too_large == STOP
+    reporter.show(summary.before(stops))
+    if stops:
+        raise RuntimeError(f"{reporter.title}: {summary.refusal()}")
+    card, reading = job.scenario.card, gauge(run)
+    raised = plan["reserve_bytes"] > card.own_reserve
+    with host.reserves.reserved(plan["reserve_bytes"], card.taken) if raised else nullcontext():
+        yield
+    Speed(job).learn(reading)
+    reporter.show(summary.after(reading, chunking.whole_parts(run.model_options), recovered=[]))

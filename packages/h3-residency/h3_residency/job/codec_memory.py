@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from .._common import host
+from .._common.host import codecs
 from .._common.memory.attention import FP32, FUSED_KERNEL, SUB_QUADRATIC, WHOLE_MATRIX, kernel_workspace
 from .._common.memory.clip import CHANNELS, frames_of
 from .._common.memory.tuning import ALLOWANCE
 from ..tuning import AUDIO_DECODER_CHANNELS
 
 _RGB = 3
+_VISION_WIDTHS = 12  # a bound on a block of the vision tower: four hidden states, and its MLP twice at under four
 PIXELS_A_LATENT, SAMPLES_A_TICK = 16, 800
 
 
@@ -40,9 +42,16 @@ def decodes_in_chunks(vae: Any) -> bool:
     return bool(getattr(vae.first_stage_model, "comfy_has_chunked_io", False))
 
 
+def is_tiled(vae: Any) -> bool:
+    """The newer decoder takes the whole clip at once."""
+    return hasattr(vae.first_stage_model.decoder, "transformer_blocks")
+
+
 def video_decoding(vae: Any, shape: Sequence[int]) -> Load:
-    """The host's VAE decodes a few frames at a time, and those tile by tile onto a canvas."""
+    """The usual VAE decodes a few frames at a time, and those tile by tile onto a canvas."""
     network, itemsize, on_cpu = vae.first_stage_model, vae.vae_dtype.itemsize, vae.device.type == "cpu"
+    if not is_tiled(vae):
+        return Load.of(_untiled(vae, shape), frame_bytes(shape), on_cpu)
     latent_frames, height, width = shape[-3], shape[-2] * network.vae_ratio, shape[-1] * network.vae_ratio
     at_once = 1 if latent_frames == 1 else network.tokens_chunk_size + network.token_overlap
     frame, result = _RGB * height * width, frame_bytes(shape)
@@ -64,20 +73,30 @@ def video_decoding(vae: Any, shape: Sequence[int]) -> Load:
     return Load.of(max(on_device, 2 * result), 0, True) if on_cpu else Load.of(on_device, 2 * result, False)
 
 
+def _untiled(vae: Any, shape: Sequence[int]) -> float:
+    """An upper bound: the whole clip's hidden state, a ring of q, k, v and outputs, and the work on a few frames."""
+    decoder, itemsize, frame = vae.first_stage_model.decoder, vae.vae_dtype.itemsize, shape[-2] * shape[-1]
+    width, inner, few = decoder.x_embedder.out_features, decoder.blocks[0].ff.w2.in_features, decoder.block * frame
+    hidden = max(shape[-3] * frame, few) * width * itemsize
+    blocks = few * ((4 * decoder.ring + 5) * width + 3 * inner) * itemsize
+    pixels = few * (width * itemsize + decoder.proj_out.out_features * (3 * itemsize + 2 * FP32))
+    return 3 * math.prod(shape) * itemsize + hidden + max(hidden, blocks, pixels)
+
+
 def _tiled(vae: Any, latent_frames: int, height: int, width: int, canvas: int) -> float:
     """One chunk: its canvas, the tile in the transformer, the tile before it, and the edges that wait to be blended."""
     network, itemsize = vae.first_stage_model, vae.vae_dtype.itemsize
     (_, (tall, *below), down), (_, (wide, *beside), across) = (network.split_tiles(side) for side in (height, width))
     pixel = latent_frames * network.vae_ratio_t * _RGB * itemsize
     tile = tall * wide * pixel
-    transformer = _transformer(vae, latent_frames * tall * wide // network.vae_ratio**2, tile)
+    columns = 1 + len(beside)
+    together = min(columns, codecs.tiles_at_once(network))
+    transformer = together * _transformer(vae, latent_frames * tall * wide // network.vae_ratio**2, tile)
     if not below and not beside:
         return max(transformer, tile + canvas)
     # The lower edges of the row above stay until this row is done, and it makes its own unless it is the last.
-    columns = 1 + len(beside)
     edges = (columns * sum(down[:2]) * wide + tall * max(across, default=0)) * pixel
-    blending = 2 * tile + 2 * max(max(down, default=0) * wide, max(across, default=0) * tall) * pixel
-    return canvas + edges + max(tile + transformer, blending)
+    return canvas + edges + max(tile + transformer, (together + 3) * tile)
 
 
 def _transformer(vae: Any, patches: int, tile: int) -> float:
@@ -107,19 +126,23 @@ def audio_decoding(ticks: int, on_cpu: bool, channels: int = AUDIO_DECODER_CHANN
     return Load.of(FP32 * (projected + max(filtering, first_weight)), 2 * waveform * (not on_cpu), on_cpu)
 
 
-def text_encoding(language: Any, rows: int, pictures: bool, device: torch.device) -> Load:
-    """A layer of the language model on `rows` tokens. The host runs it in fp32, and casts each weight at its use."""
+def text_encoding(encoder: Any, rows: int, patches: int, device: torch.device) -> Load:
+    """A layer of the language model on `rows` tokens, or of the vision tower on a picture of `patches`.
+
+    The host runs both in fp32, and casts each weight at its use.
+    """
+    tower = next(module for module in encoder.modules() if hasattr(module, "visual"))
+    language, vision, scored = tower.model, tower.visual, codecs.encoder_builds_scores(device)
     config = language.config
     hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
     # The embeddings, a layer's input, sum and norm, three more embeddings of pictures, the mask and the rotation table.
-    lasting = rows * ((4 + 3 * pictures) * hidden + rows + 2 * config.head_dim)
+    lasting = rows * ((4 + 3 * bool(patches)) * hidden + rows + 2 * config.head_dim)
     quantised = any(hasattr(weight, "_layout_cls") for weight in language.layers[0].parameters())
     copies = 3 if quantised else 1  # dequantising goes by way of two more
     feeding = 2 * rows * inner + max(rows * inner, copies * hidden * inner)
-    # No fused GPU kernel takes a mask together with shared key heads in fp32, so there the scores are built.
-    scores = 2 * heads * rows**2 * (device.type != "cpu" or host.attention.attention_builds_scores(device))
-    attending = 5 * rows * heads * config.head_dim + scores
-    return Load.of(FP32 * (lasting + max(feeding, attending)), FP32 * rows * hidden, device.type == "cpu")
+    attending = 5 * rows * heads * config.head_dim + 2 * heads * rows**2 * scored
+    seeing = patches * (_VISION_WIDTHS * vision.hidden_size + 2 * vision.num_heads * patches * scored)
+    return Load.of(FP32 * (lasting + max(feeding, attending, seeing)), FP32 * rows * hidden, device.type == "cpu")
 
 
 def by_the_host(estimate: float, ram: int, device: torch.device) -> Load:

@@ -1,19 +1,18 @@
-"""The whole job: the peak VRAM and system RAM of each stage, and what would mend one that does not fit."""
+"""The whole job: the peak VRAM and system RAM of each stage. H3 Fit sees one stage of it, and the planner all."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
-
-import torch
 
 from .. import tuning
 from .._common import host
 from .._common.host import codecs
 from .._common.memory.budget import Budget, Scenario
 from .._common.memory.card import Card
-from .._common.memory.clip import CHANNELS, LENGTHS, Clip, frames_of
+from .._common.memory.clip import CHANNELS, LENGTHS, frames_of
+from .._common.memory.plan import cause_of
 from .._common.memory.tuning import SLACK
 from . import codec_memory
 from .codec_memory import PIXELS_A_LATENT, Load
@@ -50,39 +49,85 @@ class JobStage:
     remedy: str | None = None
     reason: str | None = None  # why it is not planned
 
+    @property
+    def peak_bytes(self) -> int:
+        """The stage's one figure, on its bar and in every verdict: the need, and the weights that are there."""
+        return (self.resident_weights_bytes or 0) + (self.need_bytes or 0)
+
 
 @dataclass(frozen=True)
 class WholeJob:
     scenario: Scenario  # of sampling
     model: Any
     latent: Sequence[int]  # the video's shape
-    conditioning: Any
-    encoder: Any  # the CLIP, or None
-    vae: Any
+    conditions: Sequence[Mapping[str, Any]]  # the values of each
+    encoder: Any = None  # the CLIP
+    vae: Any = None
 
-    def stages(self, budget: Budget, longest_sampled: int | None) -> list[JobStage]:
-        sampling = self._stage(SAMPLING, self.scenario.card, budget.need, budget.room, budget.ram_need, budget.resident)
-        working = budget.activations + budget.sampler
-        sampling = replace(sampling, cache_bytes=budget.cache, working_bytes=working, longest_frames=longest_sampled)
-        return [self._text(), self._references(), sampling, *map(self._with_longest, (self._video, self._audio))]
+    @cached_property
+    def budget(self) -> Budget:
+        return self.scenario.budget()
 
-    def longest_decoded(self, most: int | None) -> int | None:
-        """The most frames, up to `most`, that can also be decoded."""
-        return most and self._longest([self._video, self._audio], most)
+    @cached_property
+    def stages(self) -> list[JobStage]:
+        planners = self._text, self._references, self._sampling, self._video, self._audio
+        return [_unless_unreadable(name, planner) for name, planner in zip(NAMES, planners, strict=True)]
+
+    @property
+    def failing(self) -> JobStage | None:
+        """Sampling goes first: it is the stage that our nodes can mend."""
+        failed = [stage for stage in self.stages if stage.fits is False]
+        return min(failed, key=lambda stage: stage.name != SAMPLING, default=None)
+
+    def lasting(self, frames: int) -> "WholeJob":
+        return replace(self, scenario=self.scenario.lasting(frames))
+
+    def longest(self, most: int = LENGTHS[-1]) -> int | None:
+        """The most frames, up to `most`, at which every stage fits. None if no length does, or for a picture."""
+        if not self.scenario.clip.audio:
+            return None
+        decoded = self.longest_in((VIDEO, AUDIO), most)
+        sampled = self.scenario.longest(decoded) if decoded else None
+        return sampled if sampled and not self.lasting(sampled).failing else None
+
+    def longest_in(self, names: Sequence[str], most: int) -> int | None:
+        """Of decoding, which needs more the longer the clip is, so that the lengths that fit come first."""
+
+        def fails(frames: int) -> bool:
+            job = self.lasting(frames)
+            planners = {VIDEO: job._video, AUDIO: job._audio}
+            return any(_unless_unreadable(name, planners[name]).fits is False for name in names)
+
+        fitting = bisect_left(LENGTHS, True, hi=bisect_right(LENGTHS, most), key=fails)
+        return LENGTHS[fitting - 1] if fitting else None
+
+    def reference_shapes(self) -> Iterator[Sequence[int]]:
+        """Of the latent of each picture and video. Entries of a conditioning share their references."""
+        listed = [values.get(key) or () for values in self.conditions for key in ("minimax_keyframes", "minimax_refs")]
+        for part in {id(part): part for parts in listed for part in parts}.values():
+            if "latent_h" in part:
+                yield part.get("latent_t", 1), part["latent_h"], part["latent_w"]
+            elif part.get("latent") is not None:
+                yield part["latent"].shape[-3:]
+
+    def _sampling(self) -> JobStage:
+        budget = self.budget
+        stage = self._stage(SAMPLING, self.scenario.card, budget.need, budget.room, budget.ram_need, budget.resident)
+        return replace(stage, cache_bytes=budget.cache, working_bytes=budget.activations + budget.sampler)
 
     def _text(self) -> JobStage:
         network = getattr(self.encoder, "cond_stage_model", None)
-        modules = network.modules() if isinstance(network, torch.nn.Module) else ()
-        language = next((module for module in modules if hasattr(module, "config") and hasattr(module, "layers")), None)
-        if language is None:
+        if network is None:
             return JobStage(TEXT, reason=_absent("clip", self.encoder))
-        patcher, pictures = self.encoder.patcher, any(self._reference_shapes())
-        load = codec_memory.text_encoding(language, self.scenario.clip.text, pictures, patcher.load_device)
-        remedy = "use fewer references or a smaller format of the text encoder, or set device to cpu in Load CLIP"
-        return self._beside_sampling(TEXT, self._card(patcher), load, remedy)
+        patcher, patches = self.encoder.patcher, max((h * w for _, h, w in self.reference_shapes()), default=0)
+        load = codec_memory.text_encoding(network, self.scenario.clip.text, patches, patcher.load_device)
+        remedy = "use fewer or smaller references, or run the text encoder on the cpu (device, in Load CLIP)"
+        # The host estimates nothing for this encoder, and so fills the card with its weights.
+        estimate = None if hasattr(network, "memory_estimation_function") else 0
+        return self._beside_sampling(TEXT, self._card(patcher), load, remedy, estimate)
 
     def _references(self) -> JobStage:
-        shapes = list(self._reference_shapes())
+        shapes = list(self.reference_shapes())
         if not shapes:
             return JobStage(REFERENCES, reason="there is no picture or video among the references")
         if not self._decodes_video:
@@ -92,47 +137,32 @@ class WholeJob:
         # The frames as they were loaded and as they were resized, and two copies of one reference on its way in.
         frames = [codec_memory.frame_bytes(shape) for shape in shapes]
         load = codec_memory.by_the_host(estimate, 2 * sum(frames) + 2 * max(frames), self.vae.device)
-        return self._beside_sampling(REFERENCES, self._vae_card, load, "use a shorter or smaller reference")
+        return self._beside_sampling(
+            REFERENCES, self._card(self.vae.patcher), load, "use a shorter or smaller reference"
+        )
 
-    def _video(self, clip: Clip) -> JobStage:
+    def _video(self) -> JobStage:
         if not self._decodes_video:
             return JobStage(VIDEO, reason=_absent("the video vae", self.vae))
-        vae, shape = self.vae, self._shape(clip)
+        vae, shape = self.vae, self._shape
         estimate = vae.memory_used_decode(shape, vae.vae_dtype)
         if not codecs.is_h3_video_vae(vae.first_stage_model):
             load = codec_memory.by_the_host(estimate, 2 * codec_memory.frame_bytes(shape), vae.device)
             remedy = "use VAE Decode (Tiled)"
-        elif codec_memory.decodes_in_chunks(vae):  # VAE Decode (Tiled) would run the same code
-            load = codec_memory.video_decoding(vae, shape)
-            remedy = "lower the width and height (this VAE's decode is already tiled)"
         else:
-            load = codec_memory.video_decoding(vae, shape)
-            remedy = "update ComfyUI, whose tiled decode then keeps only a few frames at a time"
-        return self._beside_sampling(VIDEO, self._vae_card, load, remedy, estimate)
+            load, remedy = codec_memory.video_decoding(vae, shape), _decoding_remedy(vae)
+        return self._beside_sampling(VIDEO, self._card(vae.patcher), load, remedy, estimate)
 
-    def _audio(self, clip: Clip) -> JobStage:
+    def _audio(self) -> JobStage:
         if getattr(self.vae, "first_stage_model", None) is None:
             return JobStage(AUDIO, reason=_absent("vae", self.vae))
+        if not self.scenario.clip.audio:
+            return JobStage(AUDIO, reason="there is no sound")
         # The audio VAE has only one form, and the host puts it on the same device as the video VAE.
-        card = replace(self._vae_card, weights=tuning.AUDIO_VAE_BYTES)
-        load = codec_memory.audio_decoding(clip.audio // CHANNELS, self.vae.device.type == "cpu")
-        frames = codec_memory.frame_bytes(self._shape(clip))  # which may be decoded first, and then wait in RAM
+        card = replace(self._card(self.vae.patcher), weights=tuning.AUDIO_VAE_BYTES)
+        load = codec_memory.audio_decoding(self.scenario.clip.audio // CHANNELS, self.vae.device.type == "cpu")
+        frames = codec_memory.frame_bytes(self._shape)  # which may be decoded first, and then wait in RAM
         return self._beside_sampling(AUDIO, card, load._replace(ram=load.ram + frames), "free some memory")
-
-    def _with_longest(self, stage_at: Callable[[Clip], JobStage]) -> JobStage:
-        stage = stage_at(self.scenario.clip)
-        if stage.fits is not False:
-            return stage
-        return replace(stage, longest_frames=self._longest([stage_at], self.scenario.clip.frames))
-
-    def _longest(self, stages_at: Sequence[Callable[[Clip], JobStage]], most: int) -> int | None:
-        """Decoding needs more the longer the clip is, so the lengths that fit come first."""
-
-        def fails(frames: int) -> bool:
-            return any(stage_at(self.scenario.clip.lasting(frames)).fits is False for stage_at in stages_at)
-
-        fitting = bisect_left(LENGTHS, True, hi=bisect_right(LENGTHS, most), key=fails)
-        return LENGTHS[fitting - 1] if fitting else None
 
     def _beside_sampling(
         self, name: str, card: Card, load: Load, remedy: str, estimate: float | None = None
@@ -160,7 +190,7 @@ class WholeJob:
             fits=short_of is None,
             short_of=short_of,
             vram_bytes=0 if card.shared else need + resident,
-            ram_bytes=ram + (in_ram + need if card.shared else max(0, in_ram - resident * (not card.dynamic))),
+            ram_bytes=need + resident if card.shared else ram + max(0, in_ram - resident * (not card.dynamic)),
             memory=card.memory,
             total_bytes=card.total,
             used_by_others_bytes=card.total - card.available,
@@ -180,30 +210,30 @@ class WholeJob:
     def _card(self, patcher: Any) -> Card:
         """A limit that H3 Fit sets on the model stands for a smaller card, and so holds for every stage on it."""
         card, sampling = Card.of(patcher, 1, lambda _: 0), self.scenario.card
-        limited = sampling.withheld and patcher.load_device == self.model.load_device
-        return card.within(sampling.total) if limited else card
-
-    @cached_property
-    def _vae_card(self) -> Card:
-        return self._card(self.vae.patcher)
+        return card.within(sampling.limit) if patcher.load_device == self.model.load_device else card
 
     def _patchers(self) -> Iterator[Any]:
         yield self.model
         yield from (holder.patcher for holder in (self.encoder, self.vae) if hasattr(holder, "patcher"))
 
-    def _shape(self, clip: Clip) -> list[int]:
-        return [*self.latent[:2], clip.latent_frames, *self.latent[3:]]
+    @property
+    def _shape(self) -> list[int]:
+        return [*self.latent[:2], self.scenario.clip.latent_frames, *self.latent[-2:]]
 
-    def _reference_shapes(self) -> Iterator[Sequence[int]]:
-        """Of the latent of each picture and video. Entries of a conditioning share their references."""
-        values = [
-            values.get(key) or () for _, values in self.conditioning for key in ("minimax_keyframes", "minimax_refs")
-        ]
-        for part in {id(part): part for parts in values for part in parts}.values():
-            if part.get("latent") is not None:
-                yield part["latent"].shape[-3:]
-            elif "latent_h" in part:
-                yield part.get("latent_t", 1), part["latent_h"], part["latent_w"]
+
+def _unless_unreadable(name: str, planner: Callable[[], JobStage]) -> JobStage:
+    try:
+        return planner()
+    except Exception as error:  # noqa: BLE001  (a newer host or another pack may have built the network otherwise)
+        return JobStage(name, reason=f"its model cannot be read ({cause_of(error)})")
+
+
+def _decoding_remedy(vae: Any) -> str:
+    if not codec_memory.is_tiled(vae):
+        return "use the usual video VAE, which decodes in tiles"
+    if codec_memory.decodes_in_chunks(vae):  # VAE Decode (Tiled) would run the same code
+        return "lower the width and height (this VAE's decode is already tiled)"
+    return "update ComfyUI, whose tiled decode then keeps only a few frames at a time"
 
 
 def _absent(name: str, given: Any) -> str:

@@ -19,6 +19,8 @@ def latent_shapes(net: Any, latent: Any) -> list[list[int]]:
     match found:
         case [[1, net.latents_dim, t, h, w], [1, net.audio_latents_dim, 2, _]] if t * h * w:
             return [list(stream.shape) for stream in streams]
+        case [[1, net.latents_dim, *_]] if net.audio_latents_dim is None and samples.numel():  # the image model
+            return [list(stream.shape) for stream in streams]
     raise ValueError(
         f"latent must be one MiniMax H3 clip, with video [1, {net.latents_dim}, frames, height, width] and audio "
         f"[1, {net.audio_latents_dim}, 2, ticks], but got {' and '.join(map(str, found))}. "

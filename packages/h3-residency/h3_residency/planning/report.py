@@ -6,14 +6,15 @@ from typing import Any
 
 from .. import chunking
 from .._common import host
-from .._common.memory.budget import Budget, Scenario
-from .._common.memory.demand import chunks_blocks
-from .._common.memory.sizes import FUSED
+from .._common.memory.budget import Scenario
+from .._common.memory.plan import cause_of
 from .._common.model.detect import require_h3
 from .._common.node.inputs import require_choice
 from .._common.node.report import size
 from ..job import words
-from ..job.stages import NAMES, SAMPLING, JobStage, WholeJob
+from ..job.remedies import Remedies
+from ..job.speed import Speed
+from ..job.stages import AUDIO, NAMES, SAMPLING, VIDEO, JobStage, WholeJob
 from ..policies import gate, telemetry
 from ..policies.policy import FIXED, GIB, REPORT_ONLY, Policy
 from ..tuning import PRESET_GIB
@@ -57,6 +58,8 @@ class Fit:
     reason: str | None = None  # why there is no verdict
     failing_stage: str | None = None
     cache_offloaded_bytes: int | None = None
+    limited: bool | None = None  # whether `total_bytes` is a limit that is set on H3 Fit
+    remedies: list[str] | None = None  # alternatives, the best first
 
 
 def plan(
@@ -79,63 +82,61 @@ def plan(
     state = telemetry.snapshot(host.memory.default_device() if model is None else model.load_device, model, clip)
 
     needed = {"model": model, "latent": latent, "conditioning": conditioning}
-    if missing := [name for name, given in needed.items() if given is None]:
-        predicted = _no_prediction(f"connect {', '.join(missing)} for a prediction")
-        reserve = PRESET_GIB[_FALLBACK if strategy == AUTO else strategy]
-        notes = [f"Without a prediction, auto asks for {reserve:g} GiB as {_FALLBACK} does."] * (strategy == AUTO)
-    else:
+    missing = [name for name, given in needed.items() if given is None]
+    predicted = _no_prediction(f"connect {', '.join(missing)} for a prediction", strategy)
+    if not missing:
         shapes = inputs.latent_shapes(model.model.diffusion_model, latent)
         packed = inputs.clip_of(model.model.diffusion_model, shapes, conditioning)
         inputs.require_text_width(model, {text.shape[-1] for text, _ in conditioning})
-        planned = _plan(model, Scenario.of(model, model.model_options, packed), len(conditioning), strategy, wiring)
-        job, budget = WholeJob(planned.in_force(), model, shapes[0], conditioning, clip, vae), planned.budget()
-        predicted, reserve = _prediction(planned, job, budget), planned.reserve_gib()
-        notes = [*words.uncounted_notes(predicted["uncounted"]), *_caveats(planned, budget, wiring)]
+        conditions = [values for _, values in conditioning]
+        try:
+            scenario = Scenario.of(model, model.model_options, packed, conditions)
+            predicted = _prediction(WholeJob(scenario, model, shapes[0], conditions, clip, vae), strategy, wiring)
+        except Exception as error:  # noqa: BLE001  (other packs can change anything that a plan reads)
+            predicted = _no_prediction(f"the model cannot be read ({cause_of(error)})", strategy)
+    reserve, notes = predicted["recommended_reserve_gib"], predicted["notes"]
 
     policy = Policy.make(REPORT_ONLY if strategy == REPORT_ONLY else FIXED, reserve, epoch)
     if policy.mode != REPORT_ONLY and not state["aimdo"]["active"]:
         notes.append(f"require_dynamic_vram cannot apply: {state['aimdo']['reason']}. A run goes on without it.")
-    conditions = gate.present_state(policy, state["device"], state["host_commit"])
-    conditions += [] if missing else _conditions(predicted)
+    gates = gate.present_state(policy, state["device"], state["host_commit"])
+    gates += [] if missing else _conditions(predicted)
     return {
         "schema": FORMAT,
         "strategy": strategy,
         "policy": policy.signed(),
-        "recommended_reserve_gib": reserve,
-        "current_gate_pass": gate.passes(conditions),
-        "gate": {"conditions": conditions, "note": gate.NO_GUARANTEE},
+        "current_gate_pass": gate.passes(gates),
+        "gate": {"conditions": gates, "note": gate.NO_GUARANTEE},
         **predicted,
         "wiring": {
             "policy_applied": wiring.policy_applied,
             "unseen_nodes": list(wiring.unseen),
             "chunking_installed": chunking.installed(),
         },
-        "notes": notes,
         "telemetry": state,
     }
 
 
-def _plan(model: Any, scenario: Scenario, conditions: int, strategy: str, wiring: Wiring) -> StrategyPlan:
-    scenario = replace(scenario, demand=replace(scenario.demand, conditions=conditions))
-    planned = StrategyPlan(scenario, strategy, applied=wiring.policy_applied is not False)
-    if planned.budget().fits:
-        return planned
-    modes = chunking.MODES[: 1 if scenario.demand.sizes.on_cpu or not chunking.installed() else 2]
-    return replace(planned, modes={mode: chunking.ways_in(mode, model, model.model_options) for mode in modes})
-
-
-def _no_prediction(reason: str) -> dict[str, Any]:
+def _no_prediction(reason: str, strategy: str) -> dict[str, Any]:
+    reserve = PRESET_GIB[_FALLBACK if strategy == AUTO else strategy]
     return dict.fromkeys(("rows", "predicted_activation_bytes", "predicted_cache_bytes", "needed_reserve_gib")) | {
+        "recommended_reserve_gib": reserve,
         "prediction": asdict(Prediction(reason=reason)),
         "fit": asdict(Fit(reason=reason)),
         "stages": [asdict(JobStage(name, reason=reason)) for name in NAMES],
         "uncounted": [],
+        "speed": None,
+        "causes": [],
+        "notes": [f"Without a prediction, auto asks for {reserve:g} GiB as {_FALLBACK} does."] * (strategy == AUTO),
     }
 
 
-def _prediction(planned: StrategyPlan, job: WholeJob, budget: Budget) -> dict[str, Any]:
-    clip, demand, longest = job.scenario.clip, job.scenario.demand, planned.longest()
-    stages = job.stages(budget, longest)
+def _prediction(bare: WholeJob, strategy: str, wiring: Wiring) -> dict[str, Any]:
+    """`bare` is the job without this strategy's policy."""
+    planned = StrategyPlan(bare.scenario, strategy, applied=wiring.policy_applied is not False)
+    job, searched = (replace(bare, scenario=each) for each in (planned.in_force(), planned.for_any_length()))
+    clip, demand, budget, speed = job.scenario.clip, job.scenario.demand, job.budget, Speed(job)
+    remedies = Remedies(searched, job.model.model_options)
     prediction = Prediction(
         frames=clip.frames,
         text_rows=clip.text,
@@ -148,27 +149,37 @@ def _prediction(planned: StrategyPlan, job: WholeJob, budget: Budget) -> dict[st
         sampler_bytes=budget.sampler,
         cache_place=demand.cache_place,
     )
+    notes = [*words.sampling_details(job.scenario, budget), *speed.details(), *words.uncounted_notes(budget.uncounted)]
     return {
         "rows": clip.rows,
         "predicted_activation_bytes": budget.activations,
         "predicted_cache_bytes": replace(demand, conditions=1).cache_memory(clip)["kept_bytes"],
         "needed_reserve_gib": planned.needed_reserve() / GIB,
+        "recommended_reserve_gib": planned.reserve_gib(),
         "prediction": asdict(prediction),
-        "fit": asdict(_fit(planned, budget, stages, job.longest_decoded(longest))),
-        "stages": [asdict(stage) for stage in stages],
+        "fit": asdict(_fit(job, remedies)),
+        "stages": [asdict(_with_longest(stage, searched)) for stage in job.stages],
         "uncounted": budget.uncounted,
+        "speed": speed.figures(),
+        "causes": [*filter(None, [remedies.foreign_peak()]), *speed.causes(), *speed.estimate()],
+        "notes": [*notes, *_caveats(job, strategy, wiring)],
     }
 
 
-def _fit(planned: StrategyPlan, budget: Budget, stages: list[JobStage], longest: int | None) -> Fit:
-    card = planned.scenario.card
+def _with_longest(stage: JobStage, job: WholeJob) -> JobStage:
+    if stage.name == SAMPLING:
+        return replace(stage, longest_frames=job.scenario.longest() if job.scenario.clip.audio else None)
+    if stage.fits is False and stage.name in (VIDEO, AUDIO):
+        return replace(stage, longest_frames=job.longest_in([stage.name], job.scenario.clip.frames))
+    return stage
+
+
+def _fit(job: WholeJob, remedies: Remedies) -> Fit:
+    card, budget, failed = job.scenario.card, job.budget, job.failing
     if card.unread:
         return Fit(need_bytes=budget.need, reason="the device's memory cannot be read")
-    change = None if budget.fits else planned.smallest_change()
-    # Sampling goes first: it is the stage that the other nodes of this pack can mend.
-    failing = sorted((stage.name for stage in stages if stage.fits is False), key=lambda name: name != SAMPLING)
     return Fit(
-        fits=not failing,
+        fits=not failed,
         memory=card.memory,
         total_bytes=card.total,
         used_by_others_bytes=card.total - card.available,
@@ -178,10 +189,12 @@ def _fit(planned: StrategyPlan, budget: Budget, stages: list[JobStage], longest:
         weights_bytes=card.weights,
         resident_weights_bytes=budget.resident,
         cache_on_device_bytes=budget.cache,
-        longest_frames=longest,
-        smallest_change=change._asdict() if change else None,
-        failing_stage=failing[0] if failing else None,
+        longest_frames=remedies.job.longest(),
+        smallest_change=None if budget.fits else remedies.smallest_change(),
+        failing_stage=failed.name if failed else None,
         cache_offloaded_bytes=budget.cache_offloaded,
+        limited=bool(card.withheld),
+        remedies=remedies.advice() if failed else [],
     )
 
 
@@ -195,20 +208,16 @@ def _conditions(predicted: dict[str, Any]) -> Iterator[gate.Condition]:
             yield gate.condition(f"ram_for_{stage['name']}", stage["ram_need_bytes"], stage["ram_room_bytes"])
 
 
-def _caveats(planned: StrategyPlan, budget: Budget, wiring: Wiring) -> Iterator[str]:
-    card, demand, clip = planned.scenario.card, planned.scenario.demand, planned.scenario.clip
+def _caveats(job: WholeJob, strategy: str, wiring: Wiring) -> Iterator[str]:
+    card, demand, budget = job.scenario.card, job.scenario.demand, job.budget
     if wiring.unseen:
         yield f"Not counted, being wired after this node: {', '.join(wiring.unseen)}."
     elif demand.ways is None and wiring.policy_applied is None:
         yield "Only what is on the model input counts. H3 Low VRAM wired after this node is not counted."
-    if demand.sizes.scores and demand.sizes.override != FUSED:
-        yield "The attention in force builds score matrices. --use-pytorch-cross-attention usually needs far less."
-    if not chunks_blocks(budget.way) and demand.sized(clip).overflows:
-        yield "At this length ComfyUI's own block crosses the 32-bit limits of GPU kernels: use low_vram."
     if demand.caches:
         yield f"The cache is counted for {demand.steps} steps without CFG. H3 Fit counts those of the real run."
-    if not card.dynamic and budget.resident < card.weights and card.host_estimate(clip) > budget.need:
-        estimate = size(card.host_estimate(clip))
-        yield f"ComfyUI itself keeps weights out of {estimate} for this clip, on top of any reserve."
-    if planned.strategy == AUTO and card.dynamic:
+    estimate = card.host_estimate(demand.called(job.scenario.clip))
+    if not card.dynamic and budget.resident < card.weights and estimate > budget.need:
+        yield f"ComfyUI itself keeps weights out of {size(estimate)} for this clip, on top of any reserve."
+    if strategy == AUTO and card.dynamic:
         yield "Under Dynamic VRAM a reserve stays free on top of the need: H3 Fit keeps more weights on the card."

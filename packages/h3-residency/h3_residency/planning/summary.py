@@ -15,101 +15,61 @@ from .wiring import ADD_MEMORY
 
 def summary(report: dict[str, Any]) -> str:
     stages = [JobStage(**stage) for stage in report["stages"]]
-    lines = [*_opening(report, stages), *words.chart(stages), *_details(report, stages), _reserve(report)]
-    return "\n".join([*lines, *_state_of_the_machine(report), *report["notes"]])
+    first, second, *more = _opening(report, stages)
+    lines = [first, " ".join([second, *report["causes"]]), *words.chart(stages), *more, *report["notes"]]
+    return "\n".join([*lines, *_other_stages(report, stages), _reserve(report), *_state_of_the_machine(report)])
 
 
-def _opening(report: dict[str, Any], stages: list[JobStage]) -> tuple[str, str]:
-    fit, prediction = report["fit"], report["prediction"]
+def _opening(report: dict[str, Any], stages: list[JobStage]) -> list[str]:
+    fit, prediction, unseen = report["fit"], report["prediction"], report["wiring"]["unseen_nodes"]
     if report["rows"] is None:
         device = report["telemetry"]["device"]
         free = "The card's memory is not read: " + str(device["reason"])
         if device["total_bytes"] is not None:
             free = f"{size(device['free_bytes'])} of the card's {size(device['total_bytes'])} is free now"
-        return f"No prediction: {prediction['reason']}.", f"{free}."
-    clip = words.length(prediction["frames"])
+        return [f"No plan: {prediction['reason']}.", f"{free}."]
+    clip, doubts = words.length(prediction["frames"]), words.doubts(report["uncounted"])
     if fit["fits"] is None:
-        return f"No verdict: {fit['reason']}.", f"Sampling {clip} needs {size(fit['need_bytes'])} beside the weights."
-    place, doubts = f"{size(fit['total_bytes'])} of {fit['memory']}", words.doubts(report["uncounted"])
+        return [f"No verdict: {fit['reason']}.", f"Sampling {clip} needs {size(fit['need_bytes'])} beside the weights."]
+    by_name = {stage.name: stage for stage in stages}
+    later = f"{' and '.join(unseen)}, wired after this node, {'is' if len(unseen) == 1 else 'are'} not counted."
     if fit["fits"]:
-        decoded = any(stage.fits and stage.name == VIDEO for stage in stages)
-        scope = f"sampling{' and decoding' * decoded} {clip}"
-        unknown = [*report["uncounted"], *ADD_MEMORY.intersection(report["wiring"]["unseen_nodes"])]
-        return f"{words.fits(unknown)} in {place}: {scope}.{doubts}", _outlook(report, stages)
-    failed = next(stage for stage in stages if stage.name == fit["failing_stage"])
-    need, room = failed.need_bytes or 0, failed.room_bytes or 0
-    place = f"{size(failed.total_bytes or 0)} of {failed.memory}"
-    short_of_ram = need <= room
-    if short_of_ram:
-        need, room, place = failed.ram_need_bytes or 0, failed.ram_room_bytes or 0, "the system's RAM"
-    verdict = f"Does not fit in {place}: {words.STAGE_NAMES[failed.name]} {words.shortage(need, room)}.{doubts}"
-    if failed.name != SAMPLING:
-        return verdict, _remedy(failed)
-    if short_of_ram and fit["smallest_change"] is None:
-        return verdict, "To mend it, free some system RAM, or load the models in a smaller format."
-    return verdict, _change(report)
+        verdict = words.fits([*report["uncounted"], *ADD_MEMORY.intersection(unseen)])
+        scope = f"sampling{' and decoding' * bool(by_name[VIDEO].fits)} {clip}"
+        place = words.place(by_name[SAMPLING], fit["limited"])
+        return [f"{verdict} in {place}: {scope}.{doubts}", later if unseen else _outlook(report, by_name)]
+    failed = by_name[fit["failing_stage"]]
+    sure = failed.name != SAMPLING or not (report["uncounted"] or unseen)
+    verdict = words.misfit(failed, prediction["frames"], fit["limited"], sure) + doubts
+    if unseen and failed.name == SAMPLING:
+        return [verdict, f"{later} Wire {'it' if len(unseen) == 1 else 'them'} before this node."]
+    best, others = words.mending(fit["remedies"])
+    return [verdict, best, *others]
 
 
-def _outlook(report: dict[str, Any], stages: list[JobStage]) -> str:
-    if unseen := report["wiring"]["unseen_nodes"]:
-        return _move(unseen)
-    longest = report["fit"]["longest_frames"]
-    text, (sampling,) = "Nothing to change.", (stage for stage in stages if stage.name == SAMPLING)
-    if longest:
+def _outlook(report: dict[str, Any], stages: dict[str, JobStage]) -> str:
+    text = "Nothing to change."
+    if longest := report["fit"]["longest_frames"]:
         limit = ", the most that ComfyUI makes" if longest == LENGTHS[-1] else ""
-        could_grow = not limit and report["prediction"]["memory_mode"] == STOCK and longest == sampling.longest_frames
+        stock = report["prediction"]["memory_mode"] == STOCK
+        could_grow = not limit and stock and longest == stages[SAMPLING].longest_frames
         text = f"Longest at this size: {words.length(longest)}{limit}{', and more with H3 Fit' * could_grow}."
-    unplanned = any(stage.name == VIDEO and "not connected" in (stage.reason or "") for stage in stages)
-    return text + " Connect vae to check the decoding too." * unplanned
+    return text + " Connect vae to check the decoding too." * ("not connected" in (stages[VIDEO].reason or ""))
 
 
-def _move(unseen: list[str]) -> str:
-    return f"{' and '.join(unseen)}, wired after this node, {'is' if len(unseen) == 1 else 'are'} not counted."
-
-
-def _change(report: dict[str, Any]) -> str:
-    change, unseen = report["fit"]["smallest_change"], report["wiring"]["unseen_nodes"]
-    if unseen:
-        return f"{_move(unseen)} Wire {'it' if len(unseen) == 1 else 'them'} before this node."
-    if change is None:
-        return "No length would do: lower the width and height, use fewer references, or free some memory."
-    guessed = " (install h3-attn-chunk)" * (not report["wiring"]["chunking_installed"])
-    steps = [
-        change["strategy"] and "H3 Fit on the model",
-        change["memory_mode"] and f"H3 Low VRAM in {change['memory_mode']}{guessed}",
-        change["frames"] and f"length {change['frames']}",
-    ]
-    return f"Sampling would go through with {' and '.join(filter(None, steps))}."
-
-
-def _remedy(stage: JobStage) -> str:
-    options = [stage.longest_frames and f"set length to {stage.longest_frames}", stage.remedy]
-    return f"To mend it, {words.either([str(option) for option in options if option] or ['free some memory'])}."
-
-
-def _details(report: dict[str, Any], stages: list[JobStage]) -> Iterator[str]:
-    fit, prediction = report["fit"], report["prediction"]
-    if report["rows"] is None:
+def _other_stages(report: dict[str, Any], stages: list[JobStage]) -> Iterator[str]:
+    if report["fit"]["fits"] is None:
         return
-    yield (
-        f"Sampling {report['rows']:,} rows in mode {prediction['expected_mode']} needs {size(fit['need_bytes'])} "
-        f"beside the weights, of which {size(report['predicted_activation_bytes'])} is for one model call."
-    )
-    if fit["fits"] is None:
-        return
-    if fit["memory"] == "VRAM":
-        yield f"{fit['resident_weights_bytes'] / fit['weights_bytes']:.0%} of the weights stay on the card."
-    if fit["cache_offloaded_bytes"]:
-        yield f"The cache keeps up to {size(fit['cache_offloaded_bytes'])} in system RAM."
-    peaks = (f"{words.STAGE_NAMES[s.name]} {size(s.ram_bytes)}" for s in stages if s.ram_bytes is not None)
-    scope = ", without the weights that Dynamic VRAM reads from their files" * report["telemetry"]["model"]["dynamic"]
-    yield f"System RAM{scope}: {', '.join(peaks)}."
+    # Where the device's memory is the RAM, the bars have said it.
+    if peaks := [f"{words.STAGE_NAMES[s.name]} {size(s.ram_bytes or 0)}" for s in stages if s.memory == "VRAM"]:
+        scope = ", without the weights that Dynamic VRAM reads from their files"
+        yield f"System RAM{scope * report['telemetry']['model']['dynamic']}: {', '.join(peaks)}."
     for reason in dict.fromkeys(stage.reason for stage in stages if stage.reason):
         names = " and ".join(words.STAGE_NAMES[stage.name] for stage in stages if stage.reason == reason)
         yield f"No plan for {names}: {reason}."
     for stage in stages:
-        if stage.fits is False and stage.name != fit["failing_stage"]:
-            yield f"{words.STAGE_NAMES[stage.name].capitalize()} is short of {stage.short_of} too. {_remedy(stage)}"
+        if stage.fits is False and stage.name != report["fit"]["failing_stage"]:
+            yield f"{words.STAGE_NAMES[stage.name].capitalize()} is short of {stage.short_of} too: {stage.remedy}."
 
 
 def _reserve(report: dict[str, Any]) -> str:

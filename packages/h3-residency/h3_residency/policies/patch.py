@@ -61,12 +61,15 @@ def _in_force(policy: Policy, device: torch.device, model: Any) -> Iterator[list
 
 
 def _verdict(plan: Plan) -> str:
+    if cause := plan.get("failure"):
+        return f"No plan: the model cannot be read ({cause}). The run goes on."
     need, room, doubts = plan["need_bytes"], plan["room_bytes"], words.doubts(plan["uncounted"])
     if room > UNLIMITED // 2:
         return f"No verdict, as the device's memory cannot be read: sampling needs {size(need)} beside the weights."
+    shortage = f"beside the weights {words.shortage(need, room)}"
     if plan["fits"]:
-        return f"{words.fits(plan['uncounted'])}: sampling {words.shortage(need, room)}.{doubts}"
-    cause = words.shortage(need, room) if need > room else "needs more of the system's RAM than is free"
+        return f"{words.fits(plan['uncounted'])}: sampling {shortage}.{doubts}"
+    cause = shortage if need > room else "needs more of the system's RAM than is free"
     return f"Does not fit: sampling {cause}. The run goes on; H3 Fit says what would help.{doubts}"
 
 

@@ -1,0 +1,288 @@
+"""Jobs that people run, planned at H3's real size: what stops, what is counted, and what is said."""
+
+import json
+import re
+from dataclasses import replace
+from functools import partial
+
+import comfy.model_management as management
+import pytest
+import torch
+from comfy import context_windows
+from comfy.hooks import create_hook_lora
+from comfy.model_patcher import ModelPatcher
+from comfy_extras.nodes_custom_sampler import DualModelGuider
+
+from h3_common.memory.sizes import Sizes
+from h3_kit import codecs, foreign, real_size
+from h3_kit.bench.residency import fitted, in_mode, plan
+from h3_kit.real_size import GIB, card, reference, shape, start
+from h3_kit.sampling import Job, conditioning, latent
+from h3_kit.stack import wired
+from h3_residency._common.host import memory as host_memory
+
+TEN_SECONDS = Job(shape=shape(1376, 768, 243))
+FIVE_SECONDS = Job(shape=shape(1344, 768, 124))
+PICTURE, VIDEO = reference(1344, 768), reference(1344, 768, 124)
+pytestmark = pytest.mark.usefixtures("with_chunking")
+
+
+@pytest.fixture(scope="module")
+def real():
+    return real_size.model()
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return real_size.text_encoder()
+
+
+def said(shown, title="H3 Fit", index=0):
+    """The lines of a node's summary: by default the first, which H3 Fit gives before the run."""
+    return [text.partition("] ")[2] for text in shown if text.startswith(f"[{title}]")][index].splitlines()
+
+
+def planned(node, model, tokens, *references, job=FIVE_SECONDS, **inputs):
+    words = [[torch.zeros(1, tokens, 1).expand(-1, -1, 5376), {"minimax_refs": list(references)}]]
+    return json.loads(node.execute(model=model, latent=latent(job), conditioning=words, **inputs).result[3])
+
+
+def stage(report, name):
+    return next(each for each in report["stages"] if each["name"] == name)
+
+
+def windowed(model, latent_frames):
+    """As the host's MiniMaxH3ContextWindows leaves it."""
+    schedule = context_windows.get_matching_context_schedule("standard_static")
+    clone = model.clone()
+    clone.model_options["context_handler"] = context_windows.IndexListContextHandler(
+        schedule, context_windows.get_matching_fuse_method("pyramid"), latent_frames, dim=2, causal_window_fix=False
+    )
+    return clone
+
+
+def with_sparse_node(model):
+    """As the host's BlockSparseAttention leaves it: each slot holds its own block."""
+    clone = foreign.attention_override(model)
+    clone.add_callback_with_key("on_prepare_state", "block_sparse_attention", lambda *_: None)
+    for index, block in enumerate(model.model.diffusion_model.blocks):
+        clone.set_model_patch_replace(partial(lambda block, args, extra: args, block), "dit", "double_block", index)
+    return clone
+
+
+def test_a_lean_attention_of_another_pack_is_tried_and_named_as_the_peak(real, shown):
+    with card(8):
+        start(fitted(foreign.replaced_attention(real)), TEN_SECONDS)
+        without = plan(fitted(real), TEN_SECONDS)["fit"]["longest_frames"]
+    first, second = said(shown)[:2]
+    assert re.match(r"May not fit in 8.0 GiB.*Trying anyway. Not counted: another pack's attention", first)
+    assert "remove the attention node of h3_kit" in second
+    assert re.search(rf"h3_kit sets the peak: .* GiB less, and {without} frames fit in place of 2\d\d\.", second)
+    assert without > 1000
+
+
+def test_an_attention_that_may_prevent_an_overflow_is_never_advised_away(real, shown):
+    half = foreign.replaced_attention(real)
+    half.set_model_compute_dtype(torch.float16)
+    with card(6):
+        start(fitted(half), TEN_SECONDS)
+    assert "May not fit" in said(shown)[0]
+    assert "attention node" not in "".join(said(shown))
+
+
+def test_a_limit_keeps_its_promise_whatever_is_not_counted(real):
+    with card(24), pytest.raises(RuntimeError, match=r"does not fit in the limit of 6\.0 GiB"):
+        start(fitted(foreign.replaced_attention(real), 6 * GIB), TEN_SECONDS)
+
+
+def test_a_job_stops_only_where_the_leanest_call_alone_exceeds_the_card(real, shown):
+    with card(2.5):
+        assert not plan(fitted(real), TEN_SECONDS)["fit"]["fits"]
+        start(fitted(real), TEN_SECONDS)
+    assert "Trying anyway" in said(shown)[0]
+    with card(1), pytest.raises(RuntimeError, match=r"does not fit in 1\.0 GiB"):
+        start(fitted(real), TEN_SECONDS)
+
+
+def test_a_cache_that_is_short_of_ram_is_tried_and_pinned_weights_count_as_free(real, shown, monkeypatch):
+    cached, job = fitted(wired(real, ["block cache"])), Job(shape=shape(1344, 768, 362))
+    with card(12, ram_gib=0.25):
+        start(cached, job)
+        assert re.match("May not fit in the system's RAM.*Trying anyway", said(shown)[0])
+    shown.clear()
+    monkeypatch.setattr(management, "TOTAL_PINNED_MEMORY", 19 * GIB)
+    with card(12, ram_gib=2):
+        start(cached, job)
+    assert said(shown)[0].startswith("Fits in 12.0 GiB")
+
+
+def test_context_windows_are_planned_by_the_window(real, shown):
+    long = Job(shape=shape(1344, 768, 1127))  # nine windows' worth
+    with card(8):
+        start(fitted(windowed(real, 37)), long)
+        whole, one, windows = (plan(*each) for each in ((real, long), (real, FIVE_SECONDS), (windowed(real, 37), long)))
+    assert said(shown)[0].startswith("Fits in 8.0 GiB")
+    assert windows["predicted_activation_bytes"] == pytest.approx(one["predicted_activation_bytes"], rel=0.001)
+    assert windows["prediction"]["sampler_bytes"] > whole["prediction"]["sampler_bytes"]
+
+
+def test_a_reference_video_is_encoded_on_24_gb(node, real, encoder):
+    with card(24):
+        text = stage(planned(node, real, 6 * 1008 + 400, VIDEO, clip=encoder), "text_encoding")
+    assert text["fits"]
+    assert 3 * GIB < text["need_bytes"] < 6 * GIB
+
+
+def test_without_dynamic_vram_the_text_encoders_weights_leave_no_room(node, real, encoder):
+    for dynamic in (True, False):
+        with card(12, dynamic):
+            text = stage(planned(node, real, 6 * 1008 + 400, VIDEO, clip=encoder), "text_encoding")
+        assert text["fits"] == dynamic
+
+
+def test_the_vision_tower_without_a_fused_kernel_is_counted(node, real, encoder, monkeypatch):
+    large, scores = reference(2048, 2048), 16 * 128**4 * 4  # 16 heads, on 128² patches in fp32
+    for fused in (True, False):
+        monkeypatch.setattr(management, "pytorch_attention_enabled", lambda fused=fused: fused)
+        with card(24):
+            text = stage(planned(node, real, 64**2 + 50, large, clip=encoder), "text_encoding")
+        assert (text["need_bytes"] > scores, text["fits"]) == (not fused, fused)
+
+
+def test_a_guiders_second_model_is_counted_and_named(real, shown):
+    def dual(model, job):
+        prompt = conditioning(model, job.prompt)
+        return DualModelGuider.execute(model, prompt, 4.0, real_size.model(), prompt).result[0]
+
+    with card(80):
+        start(fitted(real), FIVE_SECONDS)
+        start(fitted(real), FIVE_SECONDS, dual)
+    alone, both = (float(re.search(r"sampling ([\d.]+) GiB", said(shown, index=i)[2])[1]) for i in (0, 2))
+    assert both - alone > real.model_size() / GIB
+    assert re.match("Probably fits.*second model", said(shown, index=2)[0])
+
+
+def test_a_hook_lora_is_named(shown):
+    real = real_size.model(int8=False)
+    job = replace(FIVE_SECONDS, conditions={"hooks": create_hook_lora({}, 1.0, 0.0)})
+    with card(24, dynamic=False):
+        start(fitted(real), job)
+        assert plan(real, job)["uncounted"] == ["a hook LoRA on the conditioning"]
+    assert re.match("Probably fits.*hook LoRA", said(shown)[0])
+
+
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_a_lora_on_packed_weights_is_merged_in_fp32_within_each_call(dynamic):
+    packed = real_size.model(int8=False)
+    up = packed.model.diffusion_model.blocks[0].mlp.fc1
+    up.weight = torch.nn.Parameter(torch.empty(2 * 14336, 5376 // 2, dtype=torch.uint8, device="meta"), False)
+    adapted = packed.clone()
+    adapted.patches["diffusion_model.blocks.0.mlp.fc1.weight"] = []
+    with card(24, dynamic):
+        bare, merged = (plan(each, FIVE_SECONDS)["fit"]["need_bytes"] for each in (packed, adapted))
+    assert merged - bare >= 3 * 4 * up.in_features * up.out_features
+
+
+def test_a_placement_that_ignores_the_reserve_is_named(real, monkeypatch):
+    monkeypatch.setattr(ModelPatcher, "partially_load", lambda *_, **__: 0)
+    with card(24, dynamic=False):
+        (entry,) = plan(real, FIVE_SECONDS)["uncounted"]
+    assert entry.startswith("another pack's placement of the weights")
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"memory.max": 8 * GIB, "memory.current": 7 * GIB, "memory.stat": f"anon 1\ninactive_file {GIB}"}, (8, 2)),
+        ({"memory.max": "max", "memory.current": GIB, "memory.stat": "inactive_file 0"}, (64, 60)),
+        (
+            {
+                "memory/memory.limit_in_bytes": 8 * GIB,
+                "memory/memory.usage_in_bytes": 5 * GIB,
+                "memory/memory.stat": "total_inactive_file 0",
+            },
+            (8, 3),
+        ),
+        ({}, (64, 60)),
+    ],
+)
+def test_a_containers_limit_is_the_systems_ram(tmp_path, monkeypatch, files, expected):
+    (tmp_path / "memory").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(f"{content}\n")
+    with card(24, ram_gib=60):
+        monkeypatch.setattr(host_memory, "CGROUP", tmp_path)
+        assert host_memory.system_ram() == tuple(gib * GIB for gib in expected)
+
+
+def test_the_planner_says_what_the_references_cost(node, real, shown):
+    with card(48):
+        report = planned(node, real, 400 + 8 * 1008 + 64, PICTURE, dict(PICTURE), VIDEO)
+    assert report["rows"] == 85_964
+    second = said(shown, "H3 Residency Strategy")[1]
+    assert "The references make this 3.9× the work" in second
+    assert "half the width and height would be 2.3× cheaper" in second
+
+
+def test_a_slow_installation_is_named_with_what_it_costs(real, shown):
+    needs = []
+    for kernels in (True, False):
+        with card(48, kernels=kernels):
+            needs.append(plan(real, FIVE_SECONDS)["fit"]["need_bytes"])
+        assert ("kernels are off" in said(shown, "H3 Residency Strategy", -1)[1]) != kernels
+    assert f"needs {(needs[1] - needs[0]) / GIB:.1f} GiB more" in shown[-1]
+    assert needs[1] > 1.8 * needs[0]
+
+
+@pytest.mark.parametrize(
+    ("patch", "job", "advised"),
+    [
+        (lambda model: model, replace(FIVE_SECONDS, steps=4), True),
+        (lambda model: model, FIVE_SECONDS, False),
+        (lambda model: model, Job(steps=4, shape=shape(640, 480, 124)), False),
+        (foreign.attention_override, replace(FIVE_SECONDS, steps=4), False),
+        (with_sparse_node, replace(FIVE_SECONDS, steps=4), False),
+    ],
+)
+def test_sparse_attention_is_advised_for_a_long_clip_at_few_steps(real, shown, patch, job, advised):
+    with card(48):
+        start(fitted(patch(real)), job)
+    assert ("add H3 Strict Attention with mode sparse" in "".join(said(shown))) == advised
+
+
+def test_the_hosts_sparse_node_is_no_control_network_builds_no_whole_qkv_and_stays(real, shown):
+    sparse = with_sparse_node(real)
+    with card(6):
+        sizes = Sizes.for_model(sparse, sparse.model_options)
+        lean, dense = (plan(in_mode(each, "low_vram"), TEN_SECONDS) for each in (sparse, foreign.own_attention(real)))
+    assert (sizes.control, sizes.held, sizes.sparse) == (0, 0, 1)
+    assert lean["predicted_activation_bytes"] < 0.85 * dense["predicted_activation_bytes"]
+    assert lean["uncounted"] == ["the workspace of ComfyUI's sparse attention"]
+    assert lean["fit"]["remedies"]
+    assert not re.search("remove|Strict", "".join(said(shown, "H3 Residency Strategy")))
+
+
+@pytest.mark.parametrize("gib", [4, 6, 12])
+def test_a_shorter_length_makes_the_whole_job_fit(real, gib, monkeypatch):
+    vae = codecs.video_vae()
+    monkeypatch.setattr(vae, "device", real.load_device)
+    monkeypatch.setattr(vae.patcher, "load_device", real.load_device)
+
+    def fit(frames):
+        return plan(real, Job(shape=shape(864, 480, frames)), vae=vae)["fit"]
+
+    with card(gib, ram_gib=gib / 4):
+        (frames,) = map(int, re.findall(r"set length to (\d+)", " ".join(fit(1127)["remedies"])))
+        assert (fit(frames)["fits"], fit(frames + 17)["fits"]) == (True, False)
+
+
+def test_both_nodes_give_one_figure_and_one_remedy(real, shown):
+    limited = fitted(real, 2 * GIB)
+    with card(24):
+        with pytest.raises(RuntimeError, match="does not fit"):
+            start(limited, TEN_SECONDS)
+        plan(limited, TEN_SECONDS, "report_only")
+    own, planners = said(shown), said(shown, "H3 Residency Strategy")
+    assert own[0] == f"{planners[0]} Stopped before the first step."
+    assert own[1:3] == planners[1:3]
+    assert own[2].endswith(f"sampling {re.search('needs (.+? GiB)', own[0])[1]} > 2.0 GiB")
