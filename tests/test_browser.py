@@ -67,6 +67,10 @@ def assert_readable(ui, workflow):
             .filter(text => text.scrollHeight > text.clientHeight + 1).map(text => text.innerText)"""
     )
     assert cut_off == []
+    assert_apart(ui, workflow)
+
+
+def assert_apart(ui, workflow):
     bounds = {f"{entry['type']} {entry['id']}": ui.node_bounds(entry["id"]) for entry in workflow["nodes"]}
     for (name, one), (other_name, other) in itertools.combinations(bounds.items(), 2):
         apart = [one[i] + one[i + 2] <= other[i] or other[i] + other[i + 2] <= one[i] for i in (0, 1)]
@@ -149,12 +153,29 @@ def test_the_help_of_a_node_opens_and_does_not_scroll_sideways(ui, node_type):
     assert too_wide == []
 
 
+def test_a_users_words_find_the_right_node(ui):
+    wanted = {"memory": "H3 Fit", "oom": "H3 Fit", "faster": "H3 Cache", "sage": "H3 Strict Attention"}
+    ui.open({"version": 0.4, "last_node_id": 0, "last_link_id": 0, "nodes": [], "links": []})
+    ui.page.mouse.dblclick(700, 400)
+    for word, title in wanted.items():
+        ui.page.locator("input[role=combobox]:focus").fill(word)
+        expect(ui.page.get_by_test_id("result-item").first).to_contain_text(title)
+    ui.page.keyboard.press("Escape")
+
+
+def test_the_menu_shows_four_nodes_before_its_submenus(comfyui):
+    known = comfyui.request("/object_info").json().values()
+    first = {node["display_name"] for node in known if node["category"] == "h3-packs"}
+    assert first == {"H3 Fit", "H3 Cache", "H3 Strict Attention", "H3 Cache Compare"}
+
+
 def test_every_node_has_help(comfyui):
     assert set(HELP) == {name for name in comfyui.request("/object_info").json() if name.startswith("H3Packs")}
 
 
 def test_the_original_nodes_are_replaced_with_their_values_and_run(ui):
-    ui.open(small(FIXTURES / "originals.json", seed=304))
+    workflow = small(FIXTURES / "originals.json", seed=304)
+    ui.open(workflow)
     assert len(ui.missing_nodes()) == len(PACKS)
     replace_all(ui)
     replaced = widgets(ui.prompt())
@@ -164,6 +185,8 @@ def test_the_original_nodes_are_replaced_with_their_values_and_run(ui):
     text = ui.summary("H3PacksStrictAttention").locator("pre")
     expect(text).to_be_in_viewport()
     expect(text).to_contain_text("fingerprint", ignore_case=True)
+    ui.settle()
+    assert_apart(ui, workflow)
 
 
 @pytest.mark.parametrize("path", LAYOUTS, ids=lambda path: path.stem)

@@ -1,8 +1,9 @@
-"""In Chromium: a summary belongs to one node and one run, with classic and Vue nodes, and beside packs of 0.1.0."""
+"""In Chromium: a summary is current only for the graph that made it, with classic and Vue nodes, and old packs."""
 
 import itertools
 import json
 import re
+import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from playwright.sync_api import expect
 
 from h3_kit import browser
 from h3_kit.demo.serve import templates
-from h3_kit.server import PACKS, running
+from h3_kit.server import running
 from h3_kit.workflows.shrink import shrink_workflow
 from h3_kit.workflows.usual import Size
 
@@ -19,7 +20,8 @@ FIXTURES = Path(__file__).parent / "fixtures"
 CACHE, COMPARE, STRICT = "H3PacksCache", "H3PacksCacheCompare", "H3PacksStrictAttention"
 EARLIER = "From an earlier run"
 RECEIPT = re.compile(r"fingerprint [0-9a-f]{12}", re.IGNORECASE)
-BESIDE_OLD_PACKS = "beside 0.1.0"  # h3-cache is today's, h3-strict-backend is of 0.1.0, and there is no other pack
+BLOCK_CACHE = "H3PacksBlockCache"
+BESIDE_OLD_PACKS = "beside old packs"  # h3-cache is today's, h3-block-cache of 0.2.0 and h3-strict-backend of 0.1.0
 SEEDS = itertools.count(400)
 expect.set_options(timeout=30_000)
 
@@ -42,9 +44,12 @@ def set_up(request, tmp_path_factory):
     with ExitStack() as stack:
         if request.param == BESIDE_OLD_PACKS:
             folder = tmp_path_factory.mktemp("mixed")
-            old = request.getfixturevalue("first_release") / "packages" / "h3-strict-backend"
-            absent = [templates(folder / pack.name, {}) for pack in PACKS if pack.name not in ("h3-cache", old.name)]
-            server = stack.enter_context(running(folder / "server.log", [], [old, *absent, FIXTURES / "faults.py"]))
+            old = [
+                request.getfixturevalue("first_release") / "packages/h3-strict-backend",
+                request.getfixturevalue("second_release") / "packages/h3-block-cache",
+            ]
+            absent = [templates(folder / name, {}) for name in ("h3-attn-chunk", "h3-residency")]
+            server = stack.enter_context(running(folder / "server.log", [], [*old, *absent, FIXTURES / "faults.py"]))
         else:
             server = request.getfixturevalue("comfyui")
         front_end = stack.enter_context(browser.front_end(server))
@@ -77,7 +82,7 @@ def saved(name, steps=2):
     values = {"RandomNoise": [next(SEEDS), "fixed"], "BasicScheduler": ["simple", steps, 1]}
     for entry in workflow["nodes"]:
         entry["widgets_values"] = values.get(entry["type"], entry.get("widgets_values"))
-    return workflow
+    return workflow | {"id": str(uuid.uuid4())}
 
 
 def text_of(ui, node_type, index=0):
@@ -108,6 +113,15 @@ def wait_for_chart(ui, shown):
     )
 
 
+def assert_empty(ui, node_type, index=0):
+    """Also once the server has been asked again."""
+    with ui.page.expect_response("**/h3-packs/open-graph") as asked:
+        ui.page.evaluate("app.api.dispatchCustomEvent('h3-packs.summary', {})")
+    asked.value.finished()
+    ui.page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    expect(text_of(ui, node_type, index)).to_be_empty()
+
+
 def undo(ui):
     with ui.loading():
         ui.page.keyboard.press("Control+z")
@@ -124,18 +138,43 @@ def test_a_bypassed_node_marks_its_summary_as_an_earlier_one(ui):
 
 
 @both_kinds_of_node
-def test_of_two_equal_nodes_the_ignored_one_says_so(ui):
-    ui.open(saved("h3-cache"))
+def test_an_ignored_node_says_so_and_only_in_the_graph_where_it_is_ignored(ui):
+    workflow = saved("h3-cache")
+    ui.open(workflow)
     assert ui.run() == "success"
-    assert_current(ui, CACHE, "steps")
+    alone = assert_current(ui, CACHE, "steps")
     ui.insert_after(CACHE, CACHE)
     assert ui.run() == "success"
     assert_current(ui, CACHE, "^This node was ignored: a later H3 Cache node")
     assert "ignored" not in assert_current(ui, CACHE, "steps", index=1)
 
+    undo(ui)
+    if ui.page.evaluate("type => app.rootGraph.findNodesByType(type).length", CACHE) > 1:
+        undo(ui)  # Run reorders the nodes, which the front end takes for an edit
+    assert assert_current(ui, CACHE, "steps") == alone
+    ui.edit(CACHE, "node => void node.graph.add(LiteGraph.createNode(node.type, null, {pos: [0, 2000]}))")
+    expect(text_of(ui, CACHE)).to_contain_text(EARLIER)
+    assert_empty(ui, CACHE, index=1)  # though it has the id of the one that ran
+    ui.open(workflow)
+    assert assert_current(ui, CACHE, "steps") == alone
+
+
+@classic
+def test_an_edit_makes_a_summary_an_earlier_one_but_a_move_or_a_seed_that_rolls_does_not(ui):
+    ui.open(saved("h3-cache", steps=3))
+    ui.set_widgets("RandomNoise", {"control_after_generate": "randomize"})
+    ui.set_widgets("BasicScheduler", {"steps": 4})
+    assert ui.run() == "success"
+    summary = assert_current(ui, CACHE, "4 steps")
+    ui.set_widgets("BasicScheduler", {"steps": 3})
+    expect(text_of(ui, CACHE)).to_have_text(f"{EARLIER}:{summary}")
+    ui.edit(CACHE, "node => { node.pos = [node.pos[0], node.pos[1] - 50]; }")
+    ui.set_widgets("BasicScheduler", {"steps": 4})
+    assert assert_current(ui, CACHE) == summary
+
 
 @both_kinds_of_node
-def test_a_cancelled_comparison_marks_the_old_report_and_drops_its_chart(ui, server):
+def test_a_cancelled_comparison_marks_the_old_report(ui, server):
     ui.open(saved("h3-cache-compare"))
     ui.insert_after(CACHE, "H3TestPause")
     assert ui.run() == "success"
@@ -147,23 +186,21 @@ def test_a_cancelled_comparison_marks_the_old_report_and_drops_its_chart(ui, ser
     server.request("/interrupt", {}).raise_for_status()
     assert ui.ending() == "interrupted"
     expect(text_of(ui, COMPARE)).to_have_text(f"{EARLIER}:{report}")
-    wait_for_chart(ui, shown=False)
 
 
-@pytest.mark.parametrize(("name", "node_type"), [("h3-strict-backend", STRICT), ("h3-cache-compare", COMPARE)])
+@pytest.mark.parametrize(("name", "node_type"), [("h3-block-cache", BLOCK_CACHE), ("h3-cache-compare", COMPARE)])
 @everywhere
 def test_a_summary_reaches_its_own_tab_while_another_is_open(ui, server, name, node_type):
-    """Both tabs hold one file, so their nodes and the workflows themselves have the same ids."""
-    workflow = saved(name)
-    ui.open(workflow, f"idle {name}")
-    ui.open(workflow, f"running {name}")
+    """The nodes of both tabs have the same ids."""
+    ui.open(saved(name), f"idle {name}")
+    ui.open(saved(name), f"running {name}")
     ui.insert_after("UNETLoader", "H3TestPause")
     pause(server, True)
     ui.start()
     ui.switch_to(f"idle {name}")
     pause(server, False)
     assert ui.ending() == "success"
-    expect(text_of(ui, node_type)).to_be_empty()
+    assert_empty(ui, node_type)
     if node_type == COMPARE:
         wait_for_chart(ui, shown=False)
     ui.switch_to(f"running {name}")
@@ -185,33 +222,12 @@ def test_another_packs_node_of_the_same_id_gets_no_summary(ui, server):
     assert ui.edit("H3TestPause", "node => node.widgets?.length ?? 0") == 0
 
 
-@classic
-@pytest.mark.parametrize(("started", "expected"), [("own", "said"), ("another", "")])
-def test_a_prompt_that_starts_while_one_is_being_queued_counts_only_if_it_is_that_one(ui, started, expected):
-    """The server's answer, which gives a prompt's id, can come after the first events of that prompt or of another."""
-    text = ui.page.evaluate(
-        """async ([started, tab]) => {
-            const runs = await import("/extensions/h3-packs-summary/runs.js");
-            await runs.submit(tab, {7: "type"}, async () => {
-                runs.start(`${tab} ${started}`);
-                runs.note(undefined, 7, {text: "said"});
-                runs.finish();
-                return {prompt_id: `${tab} own`};
-            });
-            return runs.lastSummary(tab, [7], "type").text;
-        }""",
-        [started, f"tab {next(SEEDS)}"],
-    )
-    assert text == expected
-
-
 @everywhere
 def test_summaries_outlast_an_undo_a_change_of_tabs_a_reload_and_a_reused_result(ui):
     ui.open(saved("h3-cache"), "other")
-    ui.open(saved("h3-strict-backend"), "kept")
-    ui.insert_after(STRICT, CACHE)
+    ui.open(saved("h3-block-cache"), "kept")
     assert ui.run() == "success"
-    receipt, summary = assert_current(ui, STRICT, RECEIPT), assert_current(ui, CACHE)
+    summary = assert_current(ui, BLOCK_CACHE)
     ui.edit("RandomNoise", "node => { node.title = 'to be undone'; }")
 
     def switch_tabs(ui):
@@ -224,19 +240,20 @@ def test_summaries_outlast_an_undo_a_change_of_tabs_a_reload_and_a_reused_result
 
     for leave in (undo, switch_tabs, reload):
         leave(ui)
-        assert (assert_current(ui, STRICT), assert_current(ui, CACHE)) == (receipt, summary), leave.__name__
+        assert assert_current(ui, BLOCK_CACHE) == summary, leave.__name__
     assert ui.run() == "success"
-    assert assert_current(ui, CACHE) == summary
-    # A pack of 0.1.0 leaves nothing on the server, so its summary stays marked as an earlier one.
-    expect(text_of(ui, STRICT)).to_contain_text(receipt)
+    assert assert_current(ui, BLOCK_CACHE) == summary
 
 
 @classic
 def test_a_report_that_came_while_the_page_was_closed_is_there_with_its_chart(ui, server):
-    ui.open(saved("h3-cache-compare"), "left")
+    workflow = saved("h3-cache-compare")
+    ui.open(workflow, "left")
     ui.insert_after(CACHE, "H3TestPause")
     pause(server, True)
     ui.start()
+    is_drafted = "id => Object.values(localStorage).some(draft => draft.includes(id) && draft.includes('H3TestPause'))"
+    ui.page.wait_for_function(is_drafted, arg=workflow["id"])
     ui.page.goto("about:blank")
     pause(server, False)
     server.wait_until_idle()
@@ -244,18 +261,6 @@ def test_a_report_that_came_while_the_page_was_closed_is_there_with_its_chart(ui
     ui.wait_for_tab("left")
     assert_current(ui, COMPARE, "^Picture: ")
     wait_for_chart(ui, shown=True)
-
-
-@classic
-def test_a_reused_result_brings_its_summary_to_a_tab_that_never_saw_it(ui):
-    workflow = saved("h3-cache")
-    ui.open(workflow, "first")
-    assert ui.run() == "success"
-    summary = assert_current(ui, CACHE)
-    ui.open(workflow, "second")
-    expect(text_of(ui, CACHE)).to_be_empty()
-    assert ui.run() == "success"
-    assert assert_current(ui, CACHE) == summary
 
 
 @both_kinds_of_node
@@ -298,16 +303,37 @@ def test_details_unfold_without_becoming_an_edit_and_copy_takes_them(ui):
 
 
 @classic
-def test_a_summary_reaches_a_node_inside_a_subgraph(ui):
-    """The official workflows keep the model and its sampler in one."""
+def test_a_summary_outlasts_folding_and_follows_the_values_on_the_subgraph_node(ui):
+    """The official workflows keep the model and its sampler in a subgraph, with a seed that rolls."""
+
+    def enter():
+        ui.page.evaluate("""() => {
+            const outer = app.rootGraph.nodes.find(node => node.subgraph);
+            app.canvas.openSubgraph(outer.subgraph, outer);
+        }""")
+
     ui.open(saved("h3-strict-backend"))
-    ui.edit(STRICT, "node => void node.graph.convertToSubgraph(new Set([node]))")
+    # Folding moves the text and the seed of these to the subgraph node. They lead to no output, so they never run.
+    chain = """node => ["CLIPTextEncode", "KSampler", "VAEDecode"]
+        .map(type => node.graph.add(LiteGraph.createNode(type, null, {pos: [0, 2000]})))
+        .reduce((source, target) => (source.connectByType(0, target, source.outputs[0].type), target)) && null"""
+    ui.edit(STRICT, chain)
     assert ui.run() == "success"
-    ui.page.evaluate("""() => {
-        const outer = app.rootGraph.nodes.find(node => node.subgraph);
-        app.canvas.openSubgraph(outer.subgraph, outer);
-    }""")
+    receipt = assert_current(ui, STRICT, RECEIPT)
+    fold = """node => {
+        const inner = node.graph.nodes.filter(other => /H3|Guider|TextEncode|KSampler$/.test(other.type));
+        return node.graph.convertToSubgraph(new Set(inner)).node.type;
+    }"""
+    subgraph = ui.edit(STRICT, fold)
+    assert ui.edit(subgraph, "node => node.widgets.map(widget => widget.name).sort()") == ["seed", "text"]
+    enter()
+    assert assert_current(ui, STRICT, RECEIPT) == receipt
+    assert ui.run() == "success"
     assert_current(ui, STRICT, RECEIPT)
+    ui.page.evaluate("app.canvas.setGraph(app.rootGraph)")
+    ui.edit(subgraph, "node => { node.widgets.find(widget => widget.name === 'text').value = 'red up low'; }")
+    enter()
+    expect(text_of(ui, STRICT)).to_contain_text(EARLIER)
 
 
 @classic
@@ -326,3 +352,34 @@ def test_a_summary_is_text_and_never_markup(ui):
     ui.open(saved("h3-cache"))
     ui.edit(CACHE, f"node => void app.api.dispatchCustomEvent('progress_text', {{text: '{text}', nodeId: node.id}})")
     assert assert_current(ui, CACHE) == text
+
+
+@classic
+def test_run_works_though_every_function_of_our_scripts_throws(set_up):
+    """As after an update of the front end that we have not foreseen."""
+    ui = set_up[0]
+    opening = re.compile(r"^( *(?:export |async |function )*(?!if|for|catch|guarded|constructor)\w+\(.*\) \{)$", re.M)
+    sabotaged = []
+
+    def sabotage(route):
+        script, count = opening.subn(r'\1 if (window.broken) throw new Error("sabotaged");', route.fetch().text())
+        sabotaged.append(count)
+        route.fulfill(body=script, content_type="text/javascript")
+
+    ui.page.route("**/extensions/h3-packs-summary/*.js", sabotage)
+    try:
+        ui.reload()
+        assert sum(sabotaged) > 20
+        assert (
+            ui.page.evaluate("['queuePrompt', 'dispatchCustomEvent'].some(name => Object.hasOwn(app.api, name))")
+            is False
+        )
+        ui.open(saved("h3-cache"))
+        ui.page.evaluate("window.broken = true")
+        assert ui.run() == "success"  # with a box that was made before the fault
+        expect(text_of(ui, CACHE)).to_be_empty()
+        ui.open(saved("h3-cache"))
+        assert ui.run() == "success"
+    finally:
+        ui.page.unroute("**/extensions/h3-packs-summary/*.js")
+        ui.reload()

@@ -3,12 +3,15 @@
 import copy
 import importlib.util
 import itertools
+import json
+import re
 import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import requests
 import websocket
 from aiohttp import web
 
@@ -53,8 +56,9 @@ def load(monkeypatch):
 def test_any_pack_alone_serves_the_scripts_and_the_routes_that_they_call(load, pack):
     folder, routes = load(pack)
     scripts = "".join(path.read_text(encoding="utf-8") for path in folder.glob("*.js"))
-    assert len(routes) == scripts.count("api.fetchApi(") == 2
-    assert all(f'api.fetchApi("{route}"' in scripts for route in routes)
+    called = set(re.findall(r'api.fetchApi\("(.*?)"', scripts))
+    assert set(routes) - called == {"/h3-packs/summaries"}  # which programs may call
+    assert len(called) == scripts.count("api.fetchApi(") == len(routes) - 1
 
 
 @pytest.mark.parametrize("order", [("old", "new"), ("new", "old"), ("old", "new", "old", "new")], ids=" ".join)
@@ -128,6 +132,37 @@ def test_a_node_that_serves_one_sampler_keeps_its_summary_when_another_ignores_i
     assert remembered(comfyui, comfyui.run(prompt))["h3-cache"].startswith("This node was ignored")
 
 
+def test_a_node_before_two_samplers_reports_both_passes_also_when_one_is_reused(comfyui):
+    prompt = unmetered(steps=20)
+    prompt["sigmas 2"] = node("BasicScheduler", **prompt["sigmas"]["inputs"] | {"steps": 2, "denoise": 0.3})
+    second = prompt["sample"]["inputs"] | {"sigmas": ["sigmas 2", 0], "latent_image": ["sample", 0]}
+    prompt["sample 2"] = node("SamplerCustomAdvanced", **second)
+    prompt["latent"]["inputs"]["latent"] = ["sample 2", 0]
+    text = comfyui.run(prompt).texts["h3-cache"]
+    first, _, last = text.partition("\nPass 2 of 2: ")
+    assert re.match(r"Pass 1 of 2: Skipped \d+ of 20 steps", first)
+    assert last.startswith("No step was skipped")
+    assert "clip is unchanged" not in text
+
+    prompt["sigmas 2"]["inputs"]["steps"] = 3
+    again = comfyui.run(prompt)
+    assert "sample" in again.reused
+    assert again.texts == remembered(comfyui, again)
+    assert again.texts["h3-cache"].startswith(f"{first}\nPass 2 of 2: ")
+    assert again.texts["h3-cache"] != text
+
+
+def test_each_run_of_a_node_that_samples_several_times_is_a_pass_however_often_a_pack_speaks_in_it(comfyui):
+    prompt = unmetered()
+    prompt["fit"] = node("H3PacksFit", model=["unet", 0], memory_limit_gib=0, when_too_large="stop")
+    wired = {name: link for name, link in prompt.pop("sample")["inputs"].items() if name != "guider"}
+    models = {"stock_model": ["fit", 0], "patched_model": ["h3-cache", 0]}
+    prompt["sample"] = node("H3PacksCacheCompare", **models, **wired, positive=["text", 0], fewer_steps=False)
+    texts = comfyui.run(prompt).texts
+    assert re.findall(r"^Pass \d of \d", texts["fit"], re.M) == ["Pass 1 of 2", "Pass 2 of 2"]  # a warm-up, and stock
+    assert "Pass" not in texts["h3-cache"] + texts["sample"]
+
+
 def test_a_prompt_without_a_client_sends_its_summary_to_no_browser(comfyui):
     comfyui.wait_until_idle()  # or the end of another test's prompt would be taken for this one's
     with closing(
@@ -147,6 +182,31 @@ def test_a_prompt_that_the_server_does_not_know_and_a_wrong_request(comfyui):
     for body in ({"x": 1}, [1], "x"):
         refused = comfyui.request("/h3-packs/summaries", body)
         assert (refused.status_code, refused.json()) == (400, {"error": "Send a JSON list of prompt ids."})
+
+
+SELF_HOLDING = {"id": "loop", "inputs": [], "links": [], "nodes": [{"id": 1, "type": "loop"}]}
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "charset", "cause"),
+    [
+        ("summaries", b'["x"', "utf-8", "cannot be read"),
+        ("summaries", b"[" * 100_000, "utf-8", "cannot be read"),
+        ("summaries", b'["\xff"]', "utf-8", "cannot be read"),
+        ("summaries", b'["x"]', "no-such", "cannot be read"),
+        ("summaries", json.dumps(list(map(str, range(200_000)))), "utf-8", "at most 1,000"),
+        ("open-graph", b'{"nodes": [3], "links": []}', "utf-8", "as the front end saves it"),
+        ("open-graph", json.dumps(SELF_HOLDING | {"definitions": {"subgraphs": [SELF_HOLDING]}}), "utf-8", "more than"),
+    ],
+    ids=["cut short", "too deep", "wrong bytes", "unknown charset", "too many ids", "no workflow", "endless subgraph"],
+)
+def test_a_bad_request_is_refused_with_its_cause(comfyui, route, body, charset, cause):
+    with requests.Session() as session:
+        session.trust_env = False  # a proxy cannot reach our port
+        headers = {"Content-Type": f"application/json; charset={charset}"}
+        refused = session.post(f"{comfyui.url}/h3-packs/{route}", body, headers=headers, timeout=60)
+    assert refused.status_code == 400
+    assert cause in refused.json()["error"]
 
 
 def test_a_digest_changes_with_all_that_leads_to_its_node_and_nothing_else():

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,10 +13,17 @@ Prompt = dict[str, dict[str, Any]]  # a workflow in API format: its nodes by id
 class Job:
     """A prompt, as the server's queue and history know it."""
 
+    id: str
     state: Literal["queued", "running", "ended", "unknown"]
     prompt: Prompt = field(default_factory=dict)
-    reused: list[str] = field(default_factory=list)  # the nodes whose results the server still had, once it has ended
-    outputs: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each node showed, once it has ended
+    workflow: Any = None  # the graph as it was in the browser, if a browser queued it
+    # Known once it has ended:
+    reused: list[str] = field(default_factory=list)  # the nodes whose results the server still had
+    outputs: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each node showed
+    errors: dict[str, str] = field(default_factory=dict)  # the message of the node that failed
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
 
 def prompt_server() -> Any | None:
@@ -40,7 +47,11 @@ def add_route(server: Any, method: Literal["GET", "POST"], path: str, answer: Ca
 
     async def handle(request: web.Request) -> web.Response:
         try:
-            return web.json_response(answer(await request.json() if request.can_read_body else None))
+            body = await request.json() if request.can_read_body else None
+        except (ValueError, LookupError, RecursionError, web.RequestPayloadError):  # LookupError: an unknown charset
+            return web.json_response({"error": "The request cannot be read. Send JSON, in UTF-8."}, status=400)
+        try:
+            return web.json_response(answer(body))
         except ValueError as error:
             return web.json_response({"error": str(error)}, status=400)
 
@@ -58,15 +69,35 @@ def executing() -> tuple[str, str] | None:
 def job(server: Any, prompt_id: str) -> Job:
     queue = server.prompt_queue
     running, waiting = queue.get_current_queue_volatile()
-    for _, item_id, prompt, *_ in running:
-        if item_id == prompt_id:
-            return Job("running", prompt)
-    if any(item_id == prompt_id for _, item_id, *_ in waiting):
-        return Job("queued")
+    for item in running:
+        if item[1] == prompt_id:
+            return _running(item)
+    if any(item[1] == prompt_id for item in waiting):
+        return Job(prompt_id, "queued")
     # Without a function of ours, the host would copy the whole workflow.
-    return queue.get_history(prompt_id, map_function=_ended).get(prompt_id, Job("unknown"))
+    return queue.get_history(prompt_id, map_function=_ended).get(prompt_id, Job(prompt_id, "unknown"))
+
+
+def recent_jobs(server: Any, count: int) -> list[Job]:
+    """The last prompts that have ended, oldest first, and then the one that is running."""
+    running, _ = server.prompt_queue.get_current_queue_volatile()
+    ended = server.prompt_queue.get_history(max_items=count, map_function=_ended)
+    return [*ended.values(), *(_running(item) for item in running if item[1] not in ended)]
+
+
+def _running(item: tuple[Any, ...]) -> Job:
+    _, prompt_id, prompt, extra, *_ = item
+    saved = extra.get("extra_pnginfo")
+    return Job(prompt_id, "running", prompt, saved.get("workflow") if isinstance(saved, dict) else None)
 
 
 def _ended(entry: dict[str, Any]) -> Job:
     messages = dict((entry["status"] or {}).get("messages", ()))
-    return Job("ended", entry["prompt"][2], messages.get("execution_cached", {}).get("nodes", []), entry["outputs"])
+    error = messages.get("execution_error")
+    return replace(
+        _running(entry["prompt"]),
+        state="ended",
+        reused=messages.get("execution_cached", {}).get("nodes", []),
+        outputs=entry["outputs"],
+        errors={error["node_id"]: error["exception_message"].strip()} if error else {},
+    )

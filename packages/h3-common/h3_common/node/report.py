@@ -26,7 +26,7 @@ class Reporter:
         log.warning("[%s] %s", self.title, text)
 
     def show(self, text: str) -> None:
-        """Put `text` on the node, in place of what was there, and in the log.
+        """Put `text` on the node, and in the log. It replaces what the node said in the same sampling run.
 
         The first two lines say in plain words what happened and what to do. The front end folds the others away.
         """
@@ -36,13 +36,12 @@ class Reporter:
 
     def show_ignored(self, later_title: str) -> None:
         """Say that a later node has taken this one's place, unless this one served another sampler of the prompt."""
-        if self.node_id is not None and not summaries.has_reported(self.node_id):
-            text = (
-                f"This node was ignored: a later {later_title} node on the same model takes its place.\n"
-                "Remove or bypass one of the two."
-            )
+        text = (
+            f"This node was ignored: a later {later_title} node on the same model takes its place.\n"
+            "Remove or bypass one of the two."
+        )
+        if self.node_id is not None and summaries.send(self.node_id, text, "ignored") == text:
             self.info(text)
-            summaries.send(self.node_id, text, "ignored")
 
 
 def size(count: float) -> str:

@@ -1,61 +1,101 @@
-"""The server's memory of recent summaries, for a browser that missed them and for a prompt whose results are reused.
+"""The server's memory of what our nodes said, and which of it holds for a prompt.
 
 A node usually reports while another one executes: the sampler. So its summary holds for as long as the server reuses
-that sampler's result. Each summary is kept as a dict of strings:
+that sampler's result. Each is kept as a dict of strings, which packs of other releases read and write too:
 
 - `prompt`, `node` and `text`;
 - `kind`: "ignored" if it only says that a later node took this one's place, and otherwise "report";
 - `during`: the id of the node that was executing;
-- `inputs`: a digest of that node and of all that leads to it. A file counts by its name, and not by its content.
+- `inputs`: a digest of that node and of all that leads to it. A file counts by its name, and not by its content;
+- `pass`: which sampling run it was, since one node may sample several times. Release 0.2.0 leaves it out.
 """
 
 import hashlib
 import json
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Literal
 
 from .. import host
 from .front_end import shared
 
+Entry = dict[str, str]
 
-def send(node_id: str, text: str, kind: Literal["report", "ignored"] = "report") -> None:
-    """Put `text` on a node, in the browser that queued the prompt. A script has no server, and so no node."""
+_NEWS = "h3-packs.summary"  # the event that has a browser ask for its summaries again
+_MOST_IDS = 1000  # in one request, which holds up the whole server while it is answered
+_pass = ContextVar("pass", default="")
+
+
+@contextmanager
+def one_pass() -> Iterator[None]:
+    """Around a sampling run. Within it a node's later text replaces its earlier one, and other runs' texts stay."""
+    token = _pass.set(uuid.uuid4().hex)
+    try:
+        yield
+    finally:
+        _pass.reset(token)
+
+
+def send(node_id: str, text: str, kind: Literal["report", "ignored"] = "report") -> str:
+    """Keep `text` for a node, and tell the client that queued the prompt. Returns all that the node now says."""
     server = host.server.prompt_server()
-    if server is None:
-        return
+    if server is None:  # a script, which has no node to show it on
+        return text
     if (executing := host.server.executing()) is not None:
         prompt_id, during = executing
-        inputs = digests(host.server.job(server, prompt_id).prompt, [during]).get(during, "")
+        job = host.server.job(server, prompt_id)
+        inputs = digests(job.prompt, [during]).get(during, "")
         entry = {"prompt": prompt_id, "node": node_id, "text": text, "kind": kind, "during": during, "inputs": inputs}
-        shared(server)["summaries"].append(entry)
-        if server.client_id is None:  # the host would send it to every browser, whatever workflow is open there
-            return
+        shared(server)["summaries"].append(entry | {"pass": _pass.get()})
+        text = texts(server, job)[node_id]
+        if server.client_id is None:  # the host would send it to every browser
+            return text
+        if job.workflow is not None:  # a browser would put a text on any node with this id, in whichever tab is open
+            server.send_sync(_NEWS, {}, server.client_id)
+            return text
     server.send_progress_text(text, node_id, server.client_id)
+    return text
 
 
-def has_reported(node_id: str) -> bool:
-    """Whether that node has reported on a sampler of the executing prompt: in it, or before for the same inputs."""
-    server = host.server.prompt_server()
-    if server is None or (executing := host.server.executing()) is None:
-        return False
-    prompt_id, _ = executing
-    own = (entry for entry in shared(server)["summaries"] if entry["node"] == node_id)
-    reports = [entry for entry in own if entry["kind"] == "report" and entry["during"] != node_id]
-    present = digests(host.server.job(server, prompt_id).prompt, list({entry["during"] for entry in reports}))
-    return any(entry["prompt"] == prompt_id or entry["inputs"] == present.get(entry["during"]) for entry in reports)
+def texts(server: Any, job: host.server.Job) -> dict[str, str]:
+    """By node, what it said in a prompt, and in the earlier ones whose results that prompt reuses."""
+    kept = shared(server)["summaries"].copy()  # in one step, because the thread that executes appends to them
+    own = [entry for entry in kept if entry["prompt"] == job.id]
+    executed = {entry["during"] for entry in own}
+    # The host names what it reused only afterwards. Until then, all that leads to an executed node is settled.
+    settled = digests(job.prompt, [*job.reused, *executed])
+    reused = [entry for entry in kept if entry["during"] not in executed]
+    reused = [entry for entry in reused if entry["inputs"] == settled.get(entry["during"])]
+    made_by = {entry["during"]: entry["prompt"] for entry in reused}
+    passes: dict[str, dict[tuple[str, str], Entry]] = {}
+    for entry in [entry for entry in reused if entry["prompt"] == made_by[entry["during"]]] + own:
+        passes.setdefault(entry["node"], {})[entry["during"], entry.get("pass", "")] = entry
+    return {node_id: _joined(list(entries.values())) for node_id, entries in passes.items()}
+
+
+def _joined(entries: list[Entry]) -> str:
+    """Every pass that a node served. Only if there is none: that it was ignored, or what it said as it executed."""
+    served = [entry["text"] for entry in entries if entry["kind"] == "report" and entry["during"] != entry["node"]]
+    if len(served) < 2:
+        return served[0] if served else entries[-1]["text"]
+    whole = "\n".join(f"Pass {number} of {len(served)}: {text}" for number, text in enumerate(served, 1))
+    # A pack speaks of each run as if it made the whole clip.
+    return re.sub(r"\b([Tt])he clip is unchanged", r"\1his pass is unchanged", whole)
 
 
 def answer(server: Any, prompt_ids: Any) -> dict[str, dict[str, Any]]:
     """For each prompt, its `state` and the `outputs` of our nodes in it, with the summary as an output's `text`."""
     if not isinstance(prompt_ids, list) or not all(isinstance(prompt_id, str) for prompt_id in prompt_ids):
         raise ValueError("Send a JSON list of prompt ids.")
-    kept = shared(server)["summaries"].copy()  # in one step, because the thread that executes appends to them
+    if len(prompt_ids) > _MOST_IDS:
+        raise ValueError(f"These are {len(prompt_ids):,} prompt ids. Send at most {_MOST_IDS:,} at a time.")
     answers = {}
-    for prompt_id in prompt_ids:
+    for prompt_id in dict.fromkeys(prompt_ids):
         job = host.server.job(server, prompt_id)
-        reused = set(digests(job.prompt, job.reused).values())
-        holding = [entry for entry in kept if entry["inputs"] in reused]
-        holding += [entry for entry in kept if entry["prompt"] == prompt_id]
-        outputs = {entry["node"]: job.outputs.get(entry["node"], {}) | {"text": [entry["text"]]} for entry in holding}
+        outputs = {node: job.outputs.get(node, {}) | {"text": [text]} for node, text in texts(server, job).items()}
         answers[prompt_id] = {"state": job.state, "outputs": outputs}
     return answers
 

@@ -12,6 +12,7 @@ from .. import host
 from ..model.detect import require_h3
 from ..model.schedule import Schedule
 from ..node.report import Reporter
+from ..node.summaries import one_pass
 from . import loop
 from .declarations import PACKS_KEY, PROTOCOL, SAVINGS_KEY, Declaration, Saving, declared
 from .layer import LayerFunction
@@ -109,7 +110,7 @@ def _scoped(
         shapes = kwargs.get("latent_shapes") or [noise.shape]
         masked = (args[0] if args else kwargs.get("denoise_mask")) is not None
         schedule = Schedule(tuple(sigmas.tolist()), *shifts)
-        with ExitStack() as exits:
+        with one_pass(), ExitStack() as exits:
             run = Run(guider.model_patcher, own, schedule, sampler, math.prod(shapes[0]), exits, guider, shapes, masked)
             exits.enter_context(scope(run))
             return executor(noise, latent_image, run.sampler, sigmas, *args, **kwargs)

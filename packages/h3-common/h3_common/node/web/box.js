@@ -2,6 +2,7 @@
 // The front end's own box shows three lines, breaks words and drops what looks like a tag.
 import { app } from "../../scripts/app.js";
 import { DETAIL_FONT, draw, element, HEADLINE_FONT, LINE_HEIGHT, parse, wrappedCount } from "./lines.js";
+import { pushDown, roomFor } from "./room.js";
 
 // The front end writes texts to the widget of this name, and adds its own only where there is none.
 const NAME = "$$node-text-preview";
@@ -47,20 +48,34 @@ function copyToClipboard(text) {
   document.execCommand("copy");
 }
 
+/** The front end calls some functions of ours while it draws, saves or queues, and a fault there would stop it. */
+function guarded(action, fallback) {
+  return (...args) => {
+    try {
+      return action(...args);
+    } catch (error) {
+      console.warn("h3-packs: a summary cannot be shown. It is in ComfyUI's log.", error);
+      return fallback;
+    }
+  };
+}
+
 /** Run `action` after whatever `node` already does in its callback `name`. */
 function chain(node, name, action) {
   const before = node[name];
   node[name] = function (...args) {
     before?.apply(this, args);
-    action(...args);
+    guarded(action)(...args);
   };
 }
 
 class Box {
   text = "";
   earlier = false;
+  written = ""; // what the front end has handed it since the last prompt began
   unfolded = false;
   lines = [];
+  mostLines = MOST_LINES;
   added = false;
   grown = { to: 0 }; // the node's height `from` before the text needed more, and `to` after, once that is known
 
@@ -82,14 +97,18 @@ class Box {
     const { node } = this;
     if (!node.graph) return;
     // A node that takes an original's place gets no onAdded, which is what registers a widget's element.
-    if (!this.added) node.onAdded(node.graph);
+    if (!this.added) {
+      node.onAdded(node.graph);
+      // It also gets the original's size, which has no room for a summary.
+      node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1])]);
+      pushDown(node);
+    }
     // After an undo, a Vue node goes on showing the element of the node that had its id before.
     const shown = document.querySelector(`[data-node-id="${CSS.escape(node.id)}"] .${TYPE}`);
     if (node.graph === app.canvas.graph && shown && shown !== this.element) shown.replaceWith(this.element);
   }
 
-  show(text, earlier = false) {
-    this.mount();
+  show(text, earlier) {
     if (text === this.text && earlier === this.earlier) return;
     Object.assign(this, { text, earlier });
     this.render();
@@ -107,10 +126,10 @@ class Box {
 
   render() {
     const lines = [...(this.earlier ? [{ text: EARLIER, kind: "mark" }] : []), ...parse(this.text)];
-    const isFolded = (line) => line.kind === "detail" && !this.unfolded;
+    const isFolded = (line) => line.folds && !this.unfolded;
     this.lines = lines.filter((line) => !isFolded(line));
     this.body.replaceChildren(...lines.map((line) => Object.assign(draw(line), { hidden: isFolded(line) })));
-    this.fold.hidden = !lines.some((line) => line.kind === "detail");
+    this.fold.hidden = !lines.some((line) => line.folds);
     this.fold.textContent = this.unfolded ? "Hide details" : "Details";
     this.fold.ariaExpanded = String(this.unfolded);
     Object.assign(this.copy, { hidden: !this.text, textContent: "Copy" });
@@ -120,7 +139,8 @@ class Box {
   height() {
     const width = Math.max(100, this.node.size[0] - 2 * (WIDGET_MARGIN + PADDING) - INDENT);
     const count = this.lines.reduce((sum, line) => sum + wrappedCount(line, width), 0);
-    return Math.min(Math.max(count, LEAST_LINES), MOST_LINES) * LINE_HEIGHT + 2 * (WIDGET_MARGIN + PADDING) + BUTTONS;
+    const shown = Math.max(Math.min(count, this.mostLines), LEAST_LINES);
+    return shown * LINE_HEIGHT + 2 * (WIDGET_MARGIN + PADDING) + BUTTONS;
   }
 
   /** The height that the user gave a node which is now `height` tall. */
@@ -131,6 +151,11 @@ class Box {
   resize() {
     const { node } = this;
     const from = this.ownHeight(node.size[1]);
+    // Unless the user asks for the details, the text scrolls before it covers another node.
+    this.mostLines = LEAST_LINES;
+    const room = this.unfolded ? Infinity : Math.max(from, roomFor(node)) - node.computeSize()[1];
+    this.mostLines = Math.min(LEAST_LINES + Math.max(0, Math.floor(room / LINE_HEIGHT)), MOST_LINES);
+    this.body.style.maxHeight = LiteGraph.vueNodesMode ? `${this.mostLines * LINE_HEIGHT + 2 * PADDING}px` : "";
     const to = Math.max(from, node.computeSize()[1]);
     if (to !== node.size[1]) node.setSize([node.size[0], to]);
     // A Vue node takes its height from its content, when that has been laid out.
@@ -150,10 +175,10 @@ export function addBox(node) {
     serialize: false,
     hideOnZoom: false,
     hideInPanel: true,
-    getMinHeight: () => box.height(),
-    getMaxHeight: () => (node.imgs ? box.height() : undefined), // a chart gets the rest
+    getMinHeight: guarded(() => box.height(), 0),
+    getMaxHeight: guarded(() => (node.imgs ? box.height() : undefined)), // a chart gets the rest
     getValue: () => box.value,
-    setValue: (value) => value !== box.value && box.show(String(value ?? "")),
+    setValue: (value) => value !== box.value && (box.written = value),
   });
   widget.serialize = false;
   // A saved node gets its own size afterwards.

@@ -4,6 +4,7 @@ export const LINE_HEIGHT = 15; // pixels
 export const HEADLINE_FONT = "13px Arial, sans-serif";
 export const DETAIL_FONT = "11px ui-monospace, Consolas, monospace";
 const HEADLINES = 2;
+const PASS = /^Pass \d+ of \d+: /; // where a node has served several sampling runs
 
 // A bar in a summary is made of these, so that it also reads in a log.
 const SHADES = { "█": "#0072b2", "▓": "#e69f00", "▒": "#009e73", "▚": "#cc79a7", "░": "#8886" };
@@ -26,11 +27,15 @@ function aligned(lines) {
   return kept.map((line) => (isRow(line) ? cells(line).map(pad).join("  ") : line));
 }
 
-/** Each line as { text, kind }. The first two are headlines, and only lines of the kind "detail" are folded away. */
+/** Each line as { text, kind, folds }. Two headlines open each pass, and the bars of a single pass stay in view. */
 export function parse(summary) {
   const lines = summary ? aligned(summary.replace(UNBREAKABLE, "\u00a0").split("\n")) : [];
-  const kindOf = (text, index) => (new RegExp(SHADE).test(text) ? "bar" : index < HEADLINES ? "headline" : "detail");
-  return lines.map((text, index) => ({ text, kind: kindOf(text, index) }));
+  let start = 0;
+  return lines.map((text, index) => {
+    if (PASS.test(text)) start = index;
+    const kind = new RegExp(SHADE).test(text) ? "bar" : index - start < HEADLINES ? "headline" : "detail";
+    return { text, kind, folds: kind === "detail" || (kind === "bar" && PASS.test(summary)) };
+  });
 }
 
 /** How many lines `line` wraps to in `width` pixels. It is worked out, because a node out of view has no elements. */

@@ -1,21 +1,19 @@
-// Puts each summary on the node that it belongs to, in the workflow that was run, and marks those of earlier runs.
-// The front end would put a text on whichever open node has its id, and forget it whenever a graph is loaded.
+// Shows each of our nodes the summary that the server has for the graph that is open. The browser remembers nothing.
+// This only listens and asks. It replaces no function of the front end's, so a fault here cannot reach Run.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { addBox, boxOf, STYLE } from "./box.js";
-import * as runs from "./runs.js";
 
-const dispatch = api.dispatchCustomEvent.bind(api);
-const isOurs = (type) => type?.startsWith("H3Packs");
-const openTab = () => runs.tabOf(app.extensionManager.workflow.activeWorkflow);
+// An edit, a prompt's start, a node's report (from packs of 0.2.0, a progress text), a prompt's end or a reconnection.
+const OCCASIONS = ["graphChanged", "execution_start", "h3-packs.summary", "progress_text", "status"];
+const PAUSE = 50; // milliseconds, in which several occasions become one request
 
-/** Our nodes in `graph`, each with the ids that it has in a prompt. In a subgraph an id is a path, such as "140:7". */
-function ourNodes(graph, path = "", found = new Map()) {
-  for (const node of graph.nodes) {
-    if (node.subgraph) ourNodes(node.subgraph, `${path}${node.id}:`, found);
-    else if (boxOf(node)) found.set(node, [...(found.get(node) ?? []), `${path}${node.id}`]);
-  }
-  return found;
+/** Our nodes in `graph` and in its subgraphs, each with its id in a prompt, such as "140:7". */
+function ourNodes(graph = app.rootGraph, path = "") {
+  return graph.nodes.flatMap((node) => {
+    if (node.subgraph) return ourNodes(node.subgraph, `${path}${node.id}:`);
+    return boxOf(node) ? [{ node, box: boxOf(node), id: `${path}${node.id}` }] : [];
+  });
 }
 
 /** The front end draws a node's images itself, so it is told of them as the server would tell it. */
@@ -23,70 +21,50 @@ function showImages(node, id, images) {
   const key = node.graph === app.rootGraph ? node.id : `${node.graph.id}:${node.id}`;
   if (JSON.stringify(app.nodeOutputs[key]?.images ?? []) === JSON.stringify(images)) return;
   if (!images.length) node.imgs = undefined;
-  dispatch("executed", { node: id, display_node: id, output: { images } });
+  api.dispatchCustomEvent("executed", { node: id, display_node: id, output: { images } });
 }
 
-function repaint() {
-  const tab = openTab();
-  for (const [node, ids] of ourNodes(app.rootGraph)) {
-    const { text, earlier, images } = runs.lastSummary(tab, ids, node.comfyClass);
-    boxOf(node).show(text, earlier);
-    showImages(node, ids[0], images);
+function paint({ summaries, latest }) {
+  for (const { node, box, id } of ourNodes()) {
+    const said = summaries[node.id];
+    if (said) box.show(said.text, !said.current);
+    else if (box.written && !latest.includes(box.written)) box.show(box.written, false); // by a pack of 0.1.0
+    else box.show(box.text, Boolean(box.text));
+    if (said || !box.text) showImages(node, id, said?.images ?? []);
   }
 }
 
-/** Note the tab of each prompt. Only the browser knows it: two tabs of one file have the same workflow id. */
-function watchQueue() {
-  const { queuePrompt } = api;
-  api.queuePrompt = function (number, prompt, ...rest) {
-    const ours = Object.entries(prompt.output).filter(([, entry]) => isOurs(entry.class_type));
-    const types = Object.fromEntries(ours.map(([id, entry]) => [id, entry.class_type]));
-    return runs.submit(openTab(), types, () => queuePrompt.call(this, number, prompt, ...rest));
-  };
+let [timer, asked] = [0, 0];
+
+function refresh() {
+  const number = ++asked;
+  clearTimeout(timer);
+  timer = setTimeout(async () => {
+    try {
+      const ours = ourNodes();
+      if (!ours.length) return;
+      for (const { box } of ours) box.mount();
+      const body = JSON.stringify(app.rootGraph.serialize());
+      const response = await api.fetchApi("/h3-packs/open-graph", { method: "POST", body });
+      const answer = await response.json();
+      if (!response.ok) throw new Error(answer.error);
+      if (number === asked) paint(answer); // or the graph has changed since, and a later answer is on its way
+    } catch (error) {
+      console.warn("h3-packs: the summaries cannot be shown. They are in ComfyUI's log.", error);
+    }
+  }, PAUSE);
 }
 
-/** Keep what an event says of one of our nodes. Returns the run that it belongs to, if it was about one. */
-function hear(kind, detail) {
-  if (kind === "progress_text") return runs.note(detail.prompt_id, detail.nodeId, { text: detail.text });
-  if (kind === "executed") return runs.note(detail.prompt_id, detail.node, runs.fromOutput(detail.output));
-  return undefined;
-}
-
-/** A listener could not stop the front end's own, which come first, so events are seen before they are dispatched. */
-function watchEvents() {
-  const { dispatchCustomEvent } = api;
-  api.dispatchCustomEvent = function (kind, detail) {
-    const run = hear(kind, detail);
-    if (run && run.tab !== openTab()) return true;
-    const result = dispatchCustomEvent.call(this, kind, detail);
-    if (run) repaint();
-    return result;
-  };
-  for (const kind of ["execution_start", "progress_state"]) {
-    api.addEventListener(kind, ({ detail }) => runs.start(detail.prompt_id) && repaint());
-  }
-  api.addEventListener("executing", ({ detail }) => detail ?? runs.finish());
-  // The front end says only that the node failed, and keeps the reason inside a stack trace.
-  api.addEventListener("execution_error", ({ detail }) => {
-    if (runs.note(detail.prompt_id, detail.node_id, { error: detail.exception_message.trim() })) repaint();
-  });
-  // The server sends its status when a prompt has ended, and when a lost connection is back.
-  api.addEventListener("status", async ({ detail }) => detail && (await runs.catchUp()) && repaint());
-}
-
+// The front end catches what these throw.
 app.registerExtension({
   name: "h3-packs.summary",
   setup() {
     document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
-    watchQueue();
-    watchEvents();
-    // Loading a file, switching tabs and undoing all end in openWorkflow, and then restore the tab's old images.
-    app.extensionManager.workflow.$onAction(({ name, after }) => {
-      if (name === "openWorkflow" || name === "renameWorkflow") after(() => setTimeout(repaint));
-    });
-    runs.catchUp({ all: true }).then(repaint);
+    for (const occasion of OCCASIONS) api.addEventListener(occasion, refresh);
+    api.addEventListener("execution_start", () => ourNodes().forEach(({ box }) => (box.written = "")));
   },
   nodeCreated(node) {
-    if (isOurs(node.comfyClass)) addBox(node);
+    if (node.comfyClass?.startsWith("H3Packs")) addBox(node);
   },
+  afterConfigureGraph: refresh,
 });
