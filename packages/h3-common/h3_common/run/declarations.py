@@ -76,6 +76,7 @@ class Declaration(TypedDict, total=False):
     # The attention override. The workspace is one call's beyond q, k, v and the output: see `kernel_workspace`.
     attention_workspace: Callable[..., int]
     attention_builds_scores: bool
+    attention_mode: str  # in words, for whoever inspects a model
     # The reserve.
     reserve_bytes: Callable[..., int]  # a policy's, from `device`
     memory_limit_bytes: int  # the most that a run may use, or 0. Its declarer applies the plan's reserve.
