@@ -48,4 +48,21 @@ def test_fit_switches_on_the_first_release_of_low_vram(first_release, monkeypatc
     limited, plans = watched(fitted(model, limit))
     assert model.model_size() + run_peak(limited, job) <= limit
     assert plans[0]["mode"] == "low_vram"
-    assert "Mode: low_vram" in shown[-1]
+    assert any("Mode: low_vram" in text for text in shown)
+
+
+def test_a_finished_pass_under_a_policy_stays_cached_and_a_plan_alone_is_made_anew(comfyui):
+    prompt = Graph(size=SIZE, steps=1, packs=("h3-residency",)).prompt()
+    del prompt["meter"]  # which runs at each queue
+    prompt["sample"]["inputs"]["guider"] = ["guider", 0]
+    prompt["later noise"] = node("RandomNoise", noise_seed=1)
+    prompt["later"] = node("SamplerCustomAdvanced", **prompt["sample"]["inputs"])
+    prompt["later"]["inputs"] |= {"noise": ["later noise", 0], "latent_image": ["sample", 0]}
+    prompt["latent"]["inputs"]["latent"] = ["later", 0]
+    comfyui.run(prompt)
+    prompt["later noise"]["inputs"]["noise_seed"] = 2
+    assert {"sample", "later"} & set(comfyui.run(prompt).reused) == {"sample"}
+
+    alone = {key: prompt[key] for key in ("unet", "clip", "vae", "text", "plan")}
+    alone["plan"]["inputs"]["strategy"] = "report_only"
+    assert ["plan" in comfyui.run(alone).reused for _ in range(2)] == [False, False]

@@ -175,7 +175,8 @@ def test_a_planner_counts_the_packs_of_the_other_age(model, first, first_nodes, 
         return json.loads(planner.execute("report_only", **inputs).result[3])
 
     stock, patched = plan(), plan("cache", "low VRAM")
-    assert patched["predicted_activation_bytes"] < stock["predicted_activation_bytes"] / 2
+    assert plan("low VRAM")["predicted_activation_bytes"] < stock["predicted_activation_bytes"] / 2
+    assert patched["predicted_activation_bytes"] < stock["predicted_activation_bytes"]  # with a skip's working memory
     assert patched["predicted_cache_bytes"] > stock["predicted_cache_bytes"]
 
 

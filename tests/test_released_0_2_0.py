@@ -201,7 +201,9 @@ def test_a_planner_counts_the_packs_of_the_other_age(model, nodes, wire, age):
         return json.loads(nodes[age]["H3PacksResidencyStrategy"].execute("report_only", **inputs).result[3])
 
     stock, patched = report(model), report(wire(model, [(other(age), "cache"), (other(age), "low VRAM")]))
-    assert patched["predicted_activation_bytes"] < stock["predicted_activation_bytes"] / 2
+    chunked = report(wire(model, [(other(age), "low VRAM")]))
+    assert chunked["predicted_activation_bytes"] < stock["predicted_activation_bytes"] / 2
+    assert patched["predicted_activation_bytes"] < stock["predicted_activation_bytes"]  # with a skip's working memory
     assert patched["predicted_cache_bytes"] > stock["predicted_cache_bytes"]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from h3_common.node.advice import Advice, Setting, log
 
-from . import host, miniature, sampling, summaries, weights
+from . import host, miniature, real_size, sampling, summaries, weights
 from .sampling import Clip, Job, Shape
 from .server import PACKS
 
@@ -18,12 +18,14 @@ JOB_INPUTS = {
     "KSamplerSelect": {"sampler_name": "sampler"},
     "BasicScheduler": {"scheduler": "scheduler", "steps": "steps", "denoise": "denoise"},
 }
+LATENT_NODE = "Empty MiniMax H3 AV Latent"
 SMALL = Job(shape=Shape(2, 4, 4, 8))
 
 
 def node_class(title: str) -> Any:
     """One of our nodes, or of the host's sampling nodes, by its display name."""
-    for folder in (*PACKS, host.boot() / "comfy_extras/nodes_custom_sampler.py"):
+    extras = [host.boot() / "comfy_extras" / name for name in ("nodes_custom_sampler.py", "nodes_minimax_h3.py")]
+    for folder in (*PACKS, *extras):
         known = host.load_nodes(folder)
     import nodes
 
@@ -77,6 +79,11 @@ def run(set_up: SetUp) -> Outcome:
 
 def follow(set_up: SetUp, advice: Advice) -> SetUp:
     """The set-up after a user has done as advised. An added node goes last."""
+    if advice.node == LATENT_NODE:
+        frames = advice.settings["length"]
+        assert frames == as_widget_takes(LATENT_NODE, "length", frames)
+        _, height, width, _ = set_up.job.shape
+        return replace(set_up, job=replace(set_up.job, shape=real_size.shape(16 * width, 16 * height, int(frames))))
     nodes = dict(set_up.nodes)
     is_there = advice.node in nodes or advice.node in JOB_INPUTS
     assert is_there == (advice.action != "add"), f"Cannot {advice} where the nodes are {', '.join(nodes)}."

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from h3_common.node.extension import Pack
 
-from . import dual_clock, meter
+from . import codecs, dual_clock, meter
 from .miniature import clips, stand_ins
 
 CATEGORY = "h3-packs/miniature"
@@ -105,6 +105,40 @@ class H3KitVAE(io.ComfyNode):
         return io.NodeOutput(stand_ins.DECODERS[kind])
 
 
+class H3KitPlannedTextEncoder(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3KitPlannedTextEncoder",
+            display_name="Text Encoder to Plan With",
+            category=CATEGORY,
+            description="A narrow text encoder of H3's class, for the planner's bar. Its answers are the miniature's.",
+            outputs=[io.Clip.Output()],
+        )
+
+    @classmethod
+    def execute(cls) -> io.NodeOutput:
+        clip, answers = codecs.text_encoder(), stand_ins.TextEncoder(clips.TEXT_DIM)
+        clip.tokenize, clip.encode_from_tokens_scheduled = answers.tokenize, answers.encode_from_tokens_scheduled
+        return io.NodeOutput(clip)
+
+
+class H3KitPlannedVAE(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3KitPlannedVAE",
+            display_name="Video VAE to Plan With",
+            category=CATEGORY,
+            description="A narrow video VAE of H3's class, for the planner's bars. Its weights are random.",
+            outputs=[io.Vae.Output()],
+        )
+
+    @classmethod
+    def execute(cls) -> io.NodeOutput:
+        return io.NodeOutput(codecs.video_vae())
+
+
 class H3KitMeter(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -157,4 +191,4 @@ class H3KitSaveLatent(io.ComfyNode):
 
 def comfy_entrypoint() -> Pack:
     stand_in_nodes = [H3KitTextEncoder, H3KitFixedText, H3KitPicture, H3KitVAE, H3KitDualClockEuler]
-    return Pack([*stand_in_nodes, H3KitMeter, H3KitSaveLatent], {})
+    return Pack([*stand_in_nodes, H3KitPlannedTextEncoder, H3KitPlannedVAE, H3KitMeter, H3KitSaveLatent], {})

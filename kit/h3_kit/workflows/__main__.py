@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .. import ROOT, browser, server
 from . import export
-from .pictures import CUSTOM_NODES, photograph
+from .pictures import photograph
 from .templates import TEMPLATES, Template
 
 _FROZEN = ROOT / "tests" / "fixtures" / "frozen"
@@ -47,7 +47,7 @@ def main() -> None:
         parser.error("this needs Chromium on PATH.")
     with (
         tempfile.TemporaryDirectory() as scratch,
-        server.running(Path(scratch, "server.log"), custom_nodes=CUSTOM_NODES) as running,
+        server.running(Path(scratch, "server.log")) as running,
         browser.front_end(running, pixel_ratio=1.5) as ui,
     ):
         ui.visit(running.url)

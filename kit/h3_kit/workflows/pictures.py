@@ -19,7 +19,6 @@ _WHOLE = "stack-long-clip-16gb"  # the template that the manual shows whole, as 
 _SIDE, _BORDER, _HEADLINE, _CELL_GAP = 512, 24, 130, 5  # pixels of a thumbnail
 _CELLS = {"#": "#3d9bd4", "+": "#2fbf8f", "x": "#e5533d", "o": "#e69f00", ".": "#2a3846"}
 _FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans-Bold.ttf")
-CUSTOM_NODES = [Path(__file__).with_name("random_vae.py")]
 # A small clip on the miniature leaves any machine room to spare, so the memory nodes would have nothing to show.
 _TIGHT: dict[str, dict[str, Any]] = {
     "H3PacksFit": {"memory_limit_gib": 0.02},
@@ -54,10 +53,6 @@ _ON_SCREEN = """node => {
 def photograph(ui: FrontEnd, template: Template, workflow: dict[str, Any]) -> None:
     small, widgets = shrink_workflow(workflow, Graph.size), _WIDGETS.get(template.name, {})
     types = {entry["type"] for entry in small["nodes"]}
-    if "SaveVideo" not in types:  # nothing is decoded, so the VAE's weights do not matter
-        for entry in small["nodes"]:
-            if entry["type"] == "H3KitVAE":
-                entry.update(type="H3KitRandomVAE", widgets_values=[])
     ui.open(small, template.name)
     for node_type in types & widgets.keys():
         ui.set_widgets(node_type, widgets[node_type])

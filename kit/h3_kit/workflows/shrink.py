@@ -15,6 +15,8 @@ EXAMPLES = {
     for path in sorted(ROOT.glob(f"{pattern}example_workflows/*.json"))
 }
 TEXT = "A red blob moves right, to a middle tone."
+# The planner draws a stage's bar only for a network of H3's own class. Where nothing is sampled, any weights will do.
+_TO_PLAN_WITH = {"CLIPLoader": "H3KitPlannedTextEncoder", "VAELoader": "H3KitPlannedVAE"}
 
 
 def _swap(class_type: str, first_value: Any, size: Size) -> tuple[str, dict[str, Any]] | None:
@@ -48,8 +50,12 @@ def shrink_prompt(prompt: Prompt, size: Size) -> Prompt:
 def shrink_workflow(workflow: dict[str, Any], size: Size) -> dict[str, Any]:
     """Of the format that the UI saves."""
     workflow = copy.deepcopy(workflow)
+    only_plans = "RandomNoise" not in {entry["type"] for entry in workflow["nodes"]}
     for entry in workflow["nodes"]:
-        if swapped := _swap(entry["type"], next(iter(entry.get("widgets_values") or ()), None), size):
+        swapped = _swap(entry["type"], next(iter(entry.get("widgets_values") or ()), None), size)
+        if only_plans and entry["type"] in _TO_PLAN_WITH:
+            swapped = _TO_PLAN_WITH[entry["type"]], {}
+        if swapped:
             entry["type"], entry["widgets_values"] = swapped[0], list(swapped[1].values())
             entry["properties"] = {}  # they name the real file, and where to download it
     return workflow

@@ -1,7 +1,6 @@
 """The nodes: schema and wiring."""
 
 import json
-from collections import Counter
 from typing import Any
 
 import nodes as host_nodes
@@ -22,9 +21,6 @@ from .policies.policy import LAST_EPOCH, REPORT_ONLY, Policy
 from .tuning import LIMIT_STEP_GIB
 
 VramPolicy = io.Custom("H3_T8_VRAM_POLICY")
-# A planner's fingerprint, by node id. Raising it has the machine read anew at the next queue. The host then also runs
-# every node after the planner again, so it stays as it is while a policy leads to a sampler.
-_OUTDATED_READINGS: Counter[str] = Counter()
 
 
 def _policy_input() -> Any:
@@ -108,9 +104,10 @@ class H3PacksResidencyStrategy(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, **_: Any) -> float:
-        node_id = cls.hidden.unique_id if cls.hidden else None
-        return float("nan") if node_id is None else _OUTDATED_READINGS[node_id]
+    def fingerprint_inputs(cls, **_: Any) -> float | str:
+        """NaN equals nothing, so the machine is read anew. That also runs all later nodes again, so not a policy's."""
+        wiring = Wiring.queued()
+        return repr(wiring) if wiring.policy_applied else float("nan")
 
     @classmethod
     def execute(
@@ -127,8 +124,6 @@ class H3PacksResidencyStrategy(io.ComfyNode):
         wiring = Wiring.of(cls.hidden.prompt if cls.hidden else None, reporter.node_id)  # an output node is given it
         report = plan(reporter.title, strategy, policy_epoch, model, clip, latent, conditioning, vae, wiring)
         reporter.show(summary(report))
-        if reporter.node_id is not None and not wiring.policy_applied:
-            _OUTDATED_READINGS[reporter.node_id] += 1
         return io.NodeOutput(
             report["policy"],
             report["recommended_reserve_gib"],

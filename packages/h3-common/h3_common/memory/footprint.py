@@ -134,4 +134,5 @@ def _norm_bytes_a_value(s: Sizes) -> int:
 
 def rope_bytes(s: Sizes, rows: int, width: int) -> float:
     """The workspace for q and k of `width`. The fused kernel has none. The eager one keeps q while it works on k."""
-    return is_eager(s) * rows * width * (s.itemsize + max(_norm_bytes_a_value(s), 3 * s.itemsize))
+    rotated = s.rope / 2 / s.head_dim
+    return is_eager(s) * rows * width * (s.itemsize + max(_norm_bytes_a_value(s), (2 + rotated) * s.itemsize))

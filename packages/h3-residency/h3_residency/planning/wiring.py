@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from .._common import host
+
 # The nodes that change a run's memory, by their ids.
 _TITLES = {
     "H3PacksLowVRAM": "H3 Low VRAM",
@@ -28,6 +30,15 @@ class Wiring(NamedTuple):
         ours = [node for node in prompt.values() if node["class_type"] in _TITLES]
         after = [_TITLES[node["class_type"]] for node in ours if source & _upstream(prompt, node)]
         return cls(applied, tuple(dict.fromkeys(after)))
+
+    @classmethod
+    def queued(cls) -> "Wiring":
+        """Of the planner whose fingerprint the server is asking for. The host passes no workflow to that method."""
+        server, executing = host.server.prompt_server(), host.server.executing()
+        if server is None or executing is None:
+            return cls()
+        prompt_id, node_id = executing
+        return cls.of(host.server.job(server, prompt_id).prompt, node_id)
 
 
 def _upstream(prompt: Mapping[str, Any], node: Mapping[str, Any]) -> set[str]:

@@ -1,0 +1,71 @@
+"""H3 Fit's advice, on real H3's sizes where only the plan matters, and on a narrow model that really runs."""
+
+import re
+from functools import cache, partial
+
+from h3_kit import foreign, real_size, sampling, weights
+from h3_kit.advice import SetUp, node_class, wire
+from h3_kit.bench.residency import NARROW
+from h3_kit.sampling import Job, Shape
+
+LOW_VRAM, CHUNKING = "H3 Low VRAM", "H3 Attention Chunking"
+_REAL_MODEL = cache(real_size.model)
+
+
+def _start(set_up, model):
+    """H3 Attention Chunking goes on the guider."""
+    on_model = {title: widgets for title, widgets in set_up.nodes.items() if title != CHUNKING}
+
+    def guider(*inputs):
+        made = sampling.guider(*inputs)
+        widgets = set_up.nodes.get(CHUNKING)
+        return made if widgets is None else node_class(CHUNKING).execute(made, **widgets).result[0]
+
+    real_size.start(wire(SetUp(on_model), model), set_up.job, guider)
+
+
+def _real(limit, others=(), frames=243, promises=("fits",), **card):
+    nodes = {**dict(others), "H3 Fit": {"memory_limit_gib": limit}}
+    job = Job(shape=real_size.shape(1376, 768, frames))
+    return SetUp(nodes, job, promises, _REAL_MODEL, partial(real_size.card, 24, **card), _start)
+
+
+def set_ups(random):
+    narrow = partial(weights.random_model, NARROW, 1)
+    saver = {"the attention node of h3_kit": foreign.replaced_attention}
+    return {
+        "a limit of 0.004": SetUp({"H3 Fit": {"memory_limit_gib": 0.004}}, Job(steps=1), ("fits",), narrow),
+        "a short limit": SetUp(
+            {"H3 Fit": {"memory_limit_gib": 0.014}}, Job(steps=1, shape=Shape(12, 16, 20, 65)), ("fits",), narrow
+        ),
+        "a drawn limit": _real(round(random.uniform(1.8, 2.6), 3), dynamic=False),
+        "a mode that is set": _real(6, {LOW_VRAM: {"memory_mode": "normal"}}),
+        "a mode that is set on the guider": _real(6, {CHUNKING: {"requested_memory_mode": "normal"}}),
+        "a cache on the card": _real(3.5, {"H3 Block Cache": {"cache_device": "gpu"}}),
+        "another pack's attention": _real(6, saver),
+        "two things in the way": _real(
+            6, {**saver, LOW_VRAM: {"memory_mode": "normal"}}, promises=("fits", "needs less")
+        ),
+    }
+
+
+def _need(outcome):
+    figure, unit = re.search(r"needs ([\d.]+) (.)iB beside the weights", "\n".join(outcome.texts)).groups()
+    return float(figure) * 1024 ** " KMG".index(unit)
+
+
+def fits(advice, before, after):
+    if "H3 Fit" in before.set_up.nodes:
+        assert after.error is None
+        assert re.match(r"\[H3 Fit\] (Probably f|F)its in", after.texts[0])
+
+
+def needs_less(advice, before, after):
+    """One of several changes. With it made, the others are enough."""
+    assert _need(after) <= _need(before)
+    assert {other.node for other in after.advice if other.promise == "fits"} >= {
+        other.node for other in before.advice if other.promise == "needs less" and other != advice
+    }
+
+
+PROMISES = {"fits": fits, "needs less": needs_less}
