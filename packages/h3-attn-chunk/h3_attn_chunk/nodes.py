@@ -9,7 +9,7 @@ from ._common.node.inputs import require_choice
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
 from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, reporting_schema
-from .patch import apply_to_guider, apply_to_model
+from .patch import apply_to_guider, apply_to_model, offer
 from .sampling.summary import describe
 from .settings import AUTO, LEAST_TOKENS, MODES, MOST_TOKENS, NORMAL, Settings
 from .tuning import DEFAULT_TOKENS
@@ -23,9 +23,9 @@ def _mode(name: str) -> Any:
         name,
         options=list(REQUESTS),
         default=AUTO,
-        tooltip="All give the same clip. auto: the fastest that fits. normal: splits attention only, which saves "
-        "little on a GPU. low_vram: about a quarter of the working memory. ultra_low_vram: less again, by "
-        "using system RAM; slower.",
+        tooltip="All give the same clip. auto: the fastest that fits, and a leaner one if memory runs out all the "
+        "same. normal: splits attention only, which saves little on a GPU. low_vram: about a fifth of the working "
+        "memory. ultra_low_vram: less again, by using system RAM; slower.",
     )
 
 
@@ -77,13 +77,14 @@ class H3PacksAttentionChunking(io.ComfyNode):
     ) -> io.NodeOutput:
         require_choice("memory_mode", memory_mode, MODES)
         require_choice("requested_memory_mode", requested_memory_mode, REQUESTS)
-        settings = Settings(
-            requested_memory_mode, chunk_tokens, ceiling=memory_mode, mode_input="requested_memory_mode"
-        )
-        return io.NodeOutput(*apply_to_guider(guider, settings, Reporter.for_node(cls)))
+        reporter = Reporter.for_node(cls)
+        settings = Settings(requested_memory_mode, chunk_tokens, memory_mode, "requested_memory_mode", reporter.title)
+        return io.NodeOutput(*apply_to_guider(guider, settings, reporter))
 
 
 class H3PacksLowVRAM(io.ComfyNode):
+    chunking_offer = staticmethod(offer)  # other packs find it here, through the host's list of nodes
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         return reporting_schema(

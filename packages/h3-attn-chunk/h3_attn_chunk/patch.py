@@ -6,10 +6,12 @@ from typing import Any
 
 from ._common.model.attention import OVERRIDE_SLOT
 from ._common.node.report import Reporter
-from ._common.run.patch import patch_guider, patch_model
+from ._common.run.declarations import PROTOCOL, ChunkingOffer, Declaration
+from ._common.run.patch import patch_guider, patch_model, run_wrapper
 from .chunked.queries import QueryChunks
 from .planning import ways
-from .sampling.scope import initial_state, low_memory, slot_is_free
+from .sampling.model_calls import slot_is_free
+from .sampling.scope import initial_state, low_memory
 from .settings import Settings
 from .state import State
 
@@ -36,16 +38,27 @@ def apply_to_guider(guider: Any, settings: Settings, reporter: Reporter) -> tupl
     return new, state
 
 
+def offer(*, mode: str, **_: Any) -> ChunkingOffer:
+    """For a pack that switches chunking on by itself. In `auto` a run stays stock for as long as its plan allows."""
+    settings = Settings(mode, node=None)
+    state = initial_state(settings)
+    return ChunkingOffer(
+        declaration={"protocol": PROTOCOL, **_declaration(settings)},
+        run_wrapper=run_wrapper(partial(low_memory, settings, state, Reporter("H3 Low VRAM"))),
+        whole_parts=lambda: list(state["stock_parts"]),
+    )
+
+
 def _apply(patch: Callable[..., Any], target: Any, settings: Settings, reporter: Reporter) -> tuple[Any, State]:
     state = initial_state(settings)
-    patched = patch(
-        target,
-        PACK,
-        reporter,
-        partial(low_memory, settings, state, reporter),  # in a closure, because the host's clone copies dicts
+    scope = partial(low_memory, settings, state, reporter)  # in a closure, because the host's clone copies dicts
+    return patch(target, PACK, reporter, scope, **_declaration(settings)), state
+
+
+def _declaration(settings: Settings) -> Declaration:
+    return Declaration(
         memory_mode=settings.mode,
         chunk_tokens=settings.chunk_tokens,
         ways_to_run=partial(ways.ways_to_run, settings),
         activation_bytes=partial(ways.activation_bytes, settings),
     )
-    return patched, state

@@ -16,9 +16,9 @@ def _chunked() -> Sequence[ModuleType]:
 def _run() -> Sequence[ModuleType]:
     from .ladder import obstacles
     from .planning import advice
-    from .sampling import scope
+    from .sampling import model_calls, scope
 
-    return [obstacles, advice, scope]
+    return [obstacles, advice, model_calls, scope]
 
 
 def _weights() -> Sequence[Home]:

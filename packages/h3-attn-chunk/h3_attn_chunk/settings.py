@@ -16,6 +16,9 @@ class Settings:
     chunk_tokens: int = DEFAULT_TOKENS
     ceiling: str = NORMAL  # the hungriest mode that `auto` may pick
     mode_input: str = "memory_mode"  # the node's input that sets `mode`, for advice
+    node: str | None = (
+        "H3 Low VRAM"  # None where another pack has switched chunking on, so that there is nothing to set
+    )
 
     def __post_init__(self) -> None:
         require_range("chunk_tokens", self.chunk_tokens, LEAST_TOKENS, MOST_TOKENS, whole=True)

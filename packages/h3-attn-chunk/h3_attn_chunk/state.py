@@ -2,9 +2,6 @@
 
 from typing import TypedDict
 
-from ._common.released_paths import released_names
-from .released_paths import summary_home
-
 SLOT_TAKEN = "another optimized_attention_override is already present"
 OWN_KERNEL = "the checkpoint names its own attention kernel, which an override would turn off"
 
@@ -26,6 +23,7 @@ class State(TypedDict):
     stock_peak_bytes: int  # the computed peak without this pack
     wrappers: list[str]  # other packs' modules that were called on chunks
     uncounted: list[str]  # other packs' code whose own memory a computed peak can only assume
+    recovered: list[str]  # what was done after running out of memory
     pauses_compile: bool
     started: bool
     finished: bool
@@ -50,6 +48,7 @@ def fresh(mode: str | None, chunk_tokens: int) -> State:
         stock_peak_bytes=0,
         wrappers=[],
         uncounted=[],
+        recovered=[],
         pauses_compile=False,
         started=False,
         finished=False,
@@ -62,6 +61,3 @@ def count_call(state: State, rows: int, chunks: int) -> None:
     state["chunked_calls"] += chunks > 1
     state["max_sequence_tokens"] = max(state["max_sequence_tokens"], rows)
     state["max_chunks_per_call"] = max(state["max_chunks_per_call"], chunks)
-
-
-__getattr__ = released_names(__name__, summary_home)  # Release 0.1.0 had `describe` here.

@@ -26,7 +26,9 @@ SCORE_QUERY_SHARE = 10  # one head's scores for a tenth of `hidden` queries, and
 WORTHWHILE_SHARE = 0.97
 ADVICE_MARGIN = 1.1  # for the same rounding, before a setting is said to fit. It was not measured on a GPU.
 
-# The checks compare results in dB. A kernel may round a chunk differently from the whole: by about 130 dB in fp32 and
-# 50 dB in bf16, and a quantised input turns such a difference into a whole step.
-FLOOR_DB = {"fp32": 100, "fp32, quantised": 50, "16 bits": 42, "16 bits, quantised": 30}
+# The checks compare results in dB. A kernel may round a chunk differently from the whole: by about 60 dB where it
+# multiplies fp32 as TF32, and 45 dB in bf16. A quantised input turns such a difference into a whole step.
+ROUNDING_DB = {"fp32": 54, "fp32, quantised": 40, "16 bits": 36, "16 bits, quantised": 26}
+NOISE_MARGIN_DB = 12  # what a kernel that does not repeat itself may vary by, beyond the worst of a few repeats
+RESTATED_DB = 100  # our block against the host's in fp32 on a CPU, where they differ by about 130 dB
 CHECK_ROWS = 31  # of each half of a sample. It is odd, so that a tensor of rows is not mistaken for a weight.

@@ -128,7 +128,7 @@ def test_a_wrapper_that_works_row_by_row_is_chunked_and_its_weight_is_cast_once(
 def test_a_wrapper_that_depends_on_the_other_rows_gets_them_all(small, chunked, change):
     small.model.diffusion_model.blocks[1].attn.qkv_proj.register_forward_hook(lambda _m, _x, y: change(y))
     state, longest = chunked(small)
-    assert "does not work row by row" in state["stock_parts"][0]
+    assert state["stock_parts"][0].endswith(("does not work row by row", "fails on a sample"))
     assert longest[FC1] <= 256
 
 
@@ -153,7 +153,7 @@ def test_an_index_beyond_the_sample_reaches_no_kernel(small, low_vram, job, pick
     patched, state = low_vram(small)
     sample(patched, replace(job, steps=1))
     assert beyond == [False]
-    assert "does not work row by row" in state["stock_parts"][0]
+    assert "fails on a sample" in state["stock_parts"][0]
 
 
 def test_a_wrapper_that_clips_by_a_mask_is_chunked(small, chunked, shown):
@@ -162,7 +162,7 @@ def test_a_wrapper_that_clips_by_a_mask_is_chunked(small, chunked, shown):
 
     small.model.diffusion_model.blocks[0].mlp.register_forward_hook(clip)
     assert chunked(small)[0]["stock_parts"] == []
-    assert "acts only on long clips" in shown[-1]
+    assert "Chunked through its own forward: mlp has a forward hook" in shown[-1]
 
 
 def test_a_wrapper_under_a_block_replacement_is_not_cut_twice(small, low_vram, job, nodes, monkeypatch):
@@ -249,7 +249,7 @@ def test_an_unknown_layout_is_called_on_chunks(state_dict, chunked, monkeypatch)
 def test_a_weight_that_kitchen_has_repacked_is_not_sliced(state_dict, chunked):
     model = quantised.model(state_dict, "int8 per channel")
     weight = model.model.diffusion_model.blocks[0].attn.qkv_proj.weight
-    later = dataclasses.make_dataclass("Params", [("tiled", bool, True)], bases=(type(weight._params),), frozen=True)
+    later = dataclasses.make_dataclass("Params", [("packed", bool, True)], bases=(type(weight._params),), frozen=True)
     weight._params = later(**vars(weight._params))
     state, longest = chunked(model)
     assert state["stock_parts"] == []

@@ -112,8 +112,10 @@ def test_another_override_keeps_the_slot(small, low_vram, chunking, job, shown, 
     assert (state["enabled"], state["reason"]) == (False, TAKEN)
     assert any(TAKEN in text and "with_override" in text for text in shown)
     assert all(queries == keys for _, queries, keys in calls)
-    assert sum(heads for heads, _, _ in calls) == 7 * 2 * job.steps
-    assert all((heads < 7) == (mode == "low_vram") for heads, _, _ in calls)
+    on_the_clip = [heads for heads, rows, _ in calls if rows == state["max_sequence_tokens"] or mode == "normal"]
+    checked = (2 + 2 + 1) * (mode == "low_vram")  # heads of the clip's length, in each model call
+    assert sum(on_the_clip) == (7 * 2 + checked) * job.steps
+    assert all((heads < 7) == (mode == "low_vram") for heads in on_the_clip)
 
 
 @pytest.mark.parametrize("mode", ["auto", "normal", "low_vram"])

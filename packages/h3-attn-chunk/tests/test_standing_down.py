@@ -7,6 +7,7 @@ from comfy.ldm.minimax import model as h3
 from h3_attn_chunk.chunked.deferred import deferred as embedded
 from h3_attn_chunk.planning import costs
 from h3_kit import quantised
+from h3_kit.foreign import as_a_host_update
 from h3_kit.sampling import sample
 
 PARTS = {
@@ -114,7 +115,7 @@ def test_nvfp4_splits_only_with_an_input_scale(state_dict):
 
 
 def _scaled(original):
-    return lambda *args, **kwargs: original(*args, **kwargs) * 1.001
+    return as_a_host_update(lambda *args, **kwargs: original(*args, **kwargs) * 1.001)
 
 
 @pytest.mark.parametrize(("kind", "left"), [(h3.DiTBlock, "whole block"), (h3.Attention, "attention")])
@@ -133,7 +134,7 @@ def test_a_host_update_to_the_mlp_is_followed(small, stock_parts, monkeypatch):
 
 def test_a_host_update_that_mixes_the_rows_of_the_mlp(small, stock_parts, monkeypatch):
     forward = h3.MLP.forward
-    monkeypatch.setattr(h3.MLP, "forward", lambda self, x: over_all_rows(forward(self, x)))
+    monkeypatch.setattr(h3.MLP, "forward", as_a_host_update(lambda self, x: over_all_rows(forward(self, x))))
     (part,), _ = stock_parts(small)
     assert "MLP mixes its rows" in part
 
@@ -152,7 +153,7 @@ def test_a_host_update_that_adds_modulations(small, stock_parts, monkeypatch):
         return forward(parts, x, t_emb, *args, **kwargs)
 
     monkeypatch.setattr(h3.AdalnProj, "forward", seven)
-    monkeypatch.setattr(h3.DiTBlock, "forward", updated)
+    monkeypatch.setattr(h3.DiTBlock, "forward", as_a_host_update(updated))
     assert "no longer has the form" in stock_parts(small)[0][0]
 
 
@@ -164,7 +165,7 @@ def test_a_host_update_that_passes_attention_more(small, stock_parts, monkeypatc
             inside.setattr(h3, "optimized_attention", lambda *a, **k: attend(*a, scale=0.01, **k))
             return forward(self, *args, **kwargs)
 
-    monkeypatch.setattr(h3.Attention, "forward", updated)
+    monkeypatch.setattr(h3.Attention, "forward", as_a_host_update(updated))
     assert "calls its kernel in a way" in stock_parts(small)[0][0]
 
 
@@ -181,7 +182,7 @@ def test_a_part_that_only_some_checkpoints_have_counts_only_if_the_host_uses_it(
     monkeypatch.setattr(h3.Attention, "__init__", with_a_gate)
     small.model.diffusion_model.blocks[1].attn.gate = torch.nn.Sigmoid()
     assert stock_parts(small)[0] == []
-    monkeypatch.setattr(h3.Attention, "forward", gated)
+    monkeypatch.setattr(h3.Attention, "forward", as_a_host_update(gated))
     (part,), _ = stock_parts(small)
     assert part.startswith("attention (block 1)")
     assert "Update h3-attn-chunk" in shown[-1].splitlines()[1]

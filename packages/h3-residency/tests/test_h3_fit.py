@@ -190,7 +190,7 @@ def test_a_wrapped_text_projection_is_planned(shown):
     assert opening(shown)[0].startswith("Fits in ")
 
 
-@pytest.mark.parametrize("others", [[], ["policy"], ["cache"], ["block cache"], ["strict"]], ids=str)
+@pytest.mark.parametrize("others", [[], ["policy"], ["cache"], ["block cache"], ["strict"], ["low VRAM"]], ids=str)
 def test_a_model_that_cannot_be_read_is_sampled_without_a_plan(model, monkeypatch, shown, others):
     job = Job(steps=2, shape=Shape(2, 4, 4, 8))
     expected = sample(model, job)

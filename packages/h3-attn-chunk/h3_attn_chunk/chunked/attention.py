@@ -17,24 +17,24 @@ from .._common.host import blocks
 from .._common.memory.limits import Span, even_spans, spans
 from .._common.model.attention import OVERRIDE_SLOT
 from ..planning.cuts import HeadCuts
-from .chunking import Chunking, LazyRows
 from .heads import FinishedHeads
-from .queries import foreign_override
+from .queries import foreign_kernel, foreign_override
+from .setup import BlockSetup, LazyRows
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # `[1, heads, rows, head_dim]` each, to `[1, rows, inner]`
 
 
 def attend(
-    chunking: Chunking, attn: Any, inputs: LazyRows, rope: Tensor, options: host.Options, finished: FinishedHeads
+    setup: BlockSetup, attn: Any, inputs: LazyRows, rope: Tensor, options: host.Options, finished: FinishedHeads
 ) -> None:
     """Put the output of every head in `finished`. Each group reads `inputs` again: keeping them costs a width."""
-    x, foreign = inputs.like, foreign_override(options)
-    if not foreign:  # our own override would only cut the queries once more
+    x = inputs.like
+    if not foreign_override(options):  # our own override would only cut the queries once more
         options = {key: value for key, value in options.items() if key != OVERRIDE_SLOT}
     kernel = partial(host.attention.attend, attn, options=options)
     rotate_ = blocks.rotation(attn, rope)
-    both = chunking.cuts(x, attn, overridden=bool(foreign))
-    with chunking.attention_holder.hold_qkv(attn.qkv_proj, x, attn.head_dim, both.unsliced.rows) as qkv:
+    both = setup.cuts(x, attn, overridden=bool(foreign_kernel(options)) or host.attention.prefers_attention(attn))
+    with setup.attention_parts.hold_qkv(attn.qkv_proj, x, attn.head_dim, both.unsliced.rows) as qkv:
         cuts = both.sliced if qkv.slices else both.unsliced
         if qkv.whole or inputs.whole:
             cuts = replace(both.unsliced, rows=len(x))
@@ -48,7 +48,7 @@ def attend(
         for first, last in pairwise(accumulate(cuts.groups, initial=0)):
             finished.put(group(first, last))
     calls = sum(len(even_spans(size, cuts.heads)) for size in cuts.groups) * len(spans(len(x), cuts.queries))
-    chunking.count_attention(len(x), calls)
+    setup.count_attention(len(x), calls)
 
 
 def attend_group(

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from .._common.memory.limits import Span
 from .._common.run.layer import BlockArgs
-from ..ladder.parts import Holder
+from ..ladder.parts import PartSource
 from .attention import attend
-from .chunking import Chunking, LazyRows, assembled
 from .heads import FinishedHeads, OffloadedHeads
 from .lending import chunked_adapters
 from .modulation import Modulation
+from .setup import BlockSetup, LazyRows, assembled
 
 
 class Residual(NamedTuple):
@@ -27,8 +27,8 @@ class Residual(NamedTuple):
 class ChunkedBlock:
     """One pass of the hidden state through a block. Like the host's block, it writes the hidden state in place."""
 
-    def __init__(self, chunking: Chunking, block: Any, args: BlockArgs) -> None:
-        self._chunking, self._block = chunking, block
+    def __init__(self, setup: BlockSetup, block: Any, args: BlockArgs) -> None:
+        self._setup, self._block = setup, block
         self._x: Tensor = args["img"]
         self._rope, self._options = args["rope_freqs"], args["transformer_options"]
         vectors = block.adaln_proj(args["t_emb"])
@@ -36,10 +36,10 @@ class ChunkedBlock:
 
     def run(self) -> Tensor:
         attn, x = self._block.attn, self._x
-        finished = self._chunking.finished_heads(x, attn)
+        finished = self._setup.finished_heads(x, attn)
         try:
-            with self._normed("norm1", self._first, self._chunking.attention_holder) as inputs:
-                attend(self._chunking, attn, inputs, self._rope, self._options, finished)
+            with self._normed("norm1", self._first, self._setup.attention_parts) as inputs:
+                attend(self._setup, attn, inputs, self._rope, self._options, finished)
             if isinstance(finished, OffloadedHeads):  # the MLP hides the time that the heads take to come back
                 self._add(self._projected(finished), self._fed_forward())
                 return x
@@ -59,7 +59,7 @@ class ChunkedBlock:
         """Add these residuals in one sweep over the rows."""
         with ExitStack() as held:
             residuals = [held.enter_context(half) for half in halves]
-            chunks = self._chunking.chunks(self._x, any(residual.whole for residual in residuals))
+            chunks = self._setup.chunks(self._x, any(residual.whole for residual in residuals))
             updates = [(residual.modulation, residual.of_chunks(chunks)) for residual in residuals]
             for start, stop in chunks:
                 for modulation, update in updates:
@@ -68,31 +68,29 @@ class ChunkedBlock:
     @contextmanager
     def _projected(self, finished: FinishedHeads) -> Iterator[Residual]:
         attn = self._block.attn
-        with self._chunking.attention_holder.hold(
-            "out_proj", attn.out_proj, self._x, attn.heads * attn.head_dim
-        ) as out:
+        with self._setup.attention_parts.hold("out_proj", attn.out_proj, self._x, attn.heads * attn.head_dim) as out:
             yield Residual(self._first, lambda chunks: map(out.call, finished.joined(chunks)), out.whole)
 
     @contextmanager
     def _attended_by(self, attention: Callable[..., Tensor]) -> Iterator[Residual]:
-        with self._normed("norm1", self._first, self._chunking.attention_holder) as inputs:
-            chunks = self._chunking.chunks(self._x, inputs.whole)
+        with self._normed("norm1", self._first, self._setup.attention_parts) as inputs:
+            chunks = self._setup.chunks(self._x, inputs.whole)
             normed = assembled(chunks, map(inputs.at, chunks))
-        with chunked_adapters(self._chunking, self._block.attn):
+        with chunked_adapters(self._setup, self._block.attn):
             output = attention(normed, rope_freqs=self._rope, transformer_options=self._options)
         del normed
         yield Residual(self._first, lambda chunks: (output[start:stop] for start, stop in chunks), whole=False)
 
     @contextmanager
     def _fed_forward(self) -> Iterator[Residual]:
-        holder = self._chunking.mlp_holder
-        with self._normed("norm2", self._second, holder) as inputs, holder.hold("mlp", self._block.mlp, self._x) as mlp:
+        source = self._setup.mlp_parts
+        with self._normed("norm2", self._second, source) as inputs, source.hold("mlp", self._block.mlp, self._x) as mlp:
             yield Residual(
                 self._second, lambda chunks: map(mlp.call, map(inputs.at, chunks)), inputs.whole or mlp.whole
             )
 
     @contextmanager
-    def _normed(self, name: str, modulation: Modulation, holder: Holder) -> Iterator[LazyRows]:
+    def _normed(self, name: str, modulation: Modulation, source: PartSource) -> Iterator[LazyRows]:
         x = self._x
-        with holder.hold(name, getattr(self._block, name), x) as norm:
+        with source.hold(name, getattr(self._block, name), x) as norm:
             yield LazyRows(x, lambda span: modulation.modulate_(norm.call(x[span[0] : span[1]]), span[0]), norm.whole)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.host.modules import is_class_method, with_parts
+from .._common.host.modules import is_class_method, replaced_on_class, with_parts
 from .._common.memory.limits import spans
 from ..ladder import obstacles
-from ..ladder.parts import Holder
+from ..ladder.parts import PartSource
 from .deferred import deferred
 from .modulation import Segment, narrow
 
@@ -20,19 +20,19 @@ _HEADS = ("video_out", "audio_out")
 
 
 def with_chunked_ends(
-    net: Any, forward: Any, chunk: int, holder: Callable[[str], Holder], casts: ExitStack
+    net: Any, forward: Any, chunk: int, source: Callable[[str], PartSource], casts: ExitStack
 ) -> Callable[..., Any]:
-    """The host's own `forward`, on a copy of `net` whose ends are chunked. `holder` takes the name of an end."""
-    if not is_class_method(net, "_forward", forward):
-        holder("embedding and final layer").note_whole("another pack has replaced the model's forward")
+    """The host's own `forward`, on a copy of `net` whose ends are chunked. `source` takes the name of an end."""
+    if not is_class_method(net, "_forward", forward) or replaced_on_class(net, "_forward"):
+        source("embedding and final layer").note_whole("another pack has replaced the model's forward")
         return forward
     # A model for still images has no audio projection.
     parts = {
-        name: with_parts(linear, forward=partial(_embed, name, linear, chunk, holder("embedding"), casts))
+        name: with_parts(linear, forward=partial(_embed, name, linear, chunk, source("embedding"), casts))
         for name, linear in net.named_children()
         if name in ("video_patch_proj", "audio_patch_proj")
     }
-    layer, final = net.final_layer, holder("final layer")
+    layer, final = net.final_layer, source("final layer")
     if obstacle := obstacles.of_final_layer(layer):
         final.note_whole(f"it {obstacle}")
     else:
@@ -40,15 +40,15 @@ def with_chunked_ends(
     return type(net)._forward.__get__(with_parts(net, **parts))
 
 
-def _embed(name: str, linear: Any, chunk: int, holder: Holder, casts: ExitStack, rows: Tensor) -> Tensor:
-    part = casts.enter_context(holder.hold(name, linear, rows))
+def _embed(name: str, linear: Any, chunk: int, source: PartSource, casts: ExitStack, rows: Tensor) -> Tensor:
+    part = casts.enter_context(source.hold(name, linear, rows))
     return part.call(rows) if part.whole else deferred(part.call, rows, chunk)
 
 
 def _finish(
     layer: Any,
     chunk: int,
-    holder: Holder,
+    source: PartSource,
     x: Tensor,
     t_emb: Tensor,
     video_seg: Segment,
@@ -57,15 +57,14 @@ def _finish(
     **kwargs: Any,
 ) -> Any:
     """Call the host's own final layer on a few rows of each stream at a time."""
-    if audio_seg is None:
-        holder.note_whole("it is given no audio")
-        return layer(x, t_emb, video_seg, audio_seg, *args, **kwargs)
-    streams = video_seg, audio_seg
+    streams = [video_seg] if audio_seg is None else [video_seg, audio_seg]  # the model for images has no audio
+    no_audio = [None] * (audio_seg is None)
     with ExitStack() as casts:
         in_fp32 = x.new_empty((), dtype=torch.float32).expand_as(x)
         # The host casts the norm once for each stream, and calls it for one after the other.
-        norms = [casts.enter_context(holder.hold("norm", layer.norm, x)) for _ in streams]
-        heads = {name: casts.enter_context(holder.hold(name, getattr(layer, name), in_fp32)) for name in _HEADS}
+        norms = [casts.enter_context(source.hold("norm", layer.norm, x)) for _ in streams]
+        names = _HEADS[: len(streams)]
+        heads = {name: casts.enter_context(source.hold(name, getattr(layer, name), in_fp32)) for name in names}
         vectors, turns = layer.adaln_proj(t_emb), cycle(norms)
         ready = with_parts(
             layer,
@@ -74,12 +73,13 @@ def _finish(
             **{name: head.call for name, head in heads.items()},
         )
         if any(part.whole for part in (*norms, *heads.values())):
-            return ready(x, t_emb, *streams, *args, **kwargs)
-        outputs: list[list[Tensor]] = [[], []]
+            return ready(x, t_emb, *streams, *no_audio, *args, **kwargs)
+        outputs: list[list[Tensor]] = [[] for _ in streams]
         for chunks in zip_longest(*(_chunks(stream, chunk) for stream in streams)):
             # The layer always takes both streams, so one that is finished gets a row whose result is dropped.
             given = (own or narrow(s, (s[0], min(s[0] + 1, s[1]))) for own, s in zip(chunks, streams, strict=True))
-            for output, own, rows in zip(outputs, chunks, ready(x, t_emb, *given, *args, **kwargs), strict=True):
+            results = ready(x, t_emb, *given, *no_audio, *args, **kwargs)
+            for output, own, rows in zip(outputs, chunks, results, strict=True):
                 output.append(rows if own else rows[:0])
     return [torch.cat(output) for output in outputs]
 

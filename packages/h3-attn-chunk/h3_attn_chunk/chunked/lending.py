@@ -14,27 +14,27 @@ from .._common import host
 from .._common.host import adapters
 from .._common.host.modules import shadowed, without_hooks
 from ..ladder.obstacles import LentForward
-from ..ladder.parts import Holder
+from ..ladder.parts import PartSource
 from .attention import attend
-from .chunking import Chunking, LazyRows, assembled
+from .setup import BlockSetup, LazyRows, assembled
 
 
-def chunked_attention(chunking: Chunking, attn: Any) -> AbstractContextManager[None]:
+def chunked_attention(setup: BlockSetup, attn: Any) -> AbstractContextManager[None]:
     """For an attention module that is the host's own."""
-    return _lent(attn, partial(_attend, chunking, attn))
+    return _lent(attn, partial(_attend, setup, attn))
 
 
-def chunked_mlp(chunking: Chunking, mlp: Any) -> AbstractContextManager[None]:
-    return _lent(mlp, partial(_by_rows, chunking, chunking.mlp_holder, "mlp", mlp))
+def chunked_mlp(setup: BlockSetup, mlp: Any) -> AbstractContextManager[None]:
+    return _lent(mlp, partial(_by_rows, setup, setup.mlp_parts, "mlp", mlp))
 
 
 @contextmanager
-def chunked_adapters(chunking: Chunking, attn: Any) -> Iterator[None]:
+def chunked_adapters(setup: BlockSetup, attn: Any) -> Iterator[None]:
     """For another pack's attention. On all rows, a projection with a bypass adapter holds three times its output."""
     with ExitStack() as lent:
         for name, linear in attn.named_children():
             if adapters.bypass_forwards(linear):
-                lent.enter_context(_lent(linear, partial(_by_rows, chunking, chunking.attention_holder, name, linear)))
+                lent.enter_context(_lent(linear, partial(_by_rows, setup, setup.attention_parts, name, linear)))
         yield
 
 
@@ -43,30 +43,33 @@ def _lent(module: Any, chunked: Any) -> AbstractContextManager[None]:
 
 
 def _by_rows(
-    chunking: Chunking, holder: Holder, name: str, module: Any, forward: Any, *args: Any, **kwargs: Any
+    setup: BlockSetup, source: PartSource, name: str, module: Any, forward: Any, *args: Any, **kwargs: Any
 ) -> Any:
     # A chunk of ours may come this way too, and is not to be cut again.
-    if len(args) != 1 or kwargs or args[0].ndim != 2 or len(args[0]) <= holder.chunk_rows:
+    if len(args) != 1 or kwargs or args[0].ndim != 2 or len(args[0]) <= source.chunk_rows:
         return forward(*args, **kwargs)
     (x,) = args
     # The module's hooks run around this call, so they must not run around each chunk too.
-    with shadowed(module, forward=forward, **without_hooks()), holder.hold(name, module, x) as part:
-        chunks = chunking.chunks(x, part.whole)
+    with shadowed(module, forward=forward, **without_hooks()), source.hold(name, module, x) as part:
+        chunks = setup.chunks(x, part.whole)
         return assembled(chunks, (part.call(x[start:stop]) for start, stop in chunks))
 
 
-def _attend(chunking: Chunking, attn: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _attend(setup: BlockSetup, attn: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or set(kwargs) != {"rope_freqs", "transformer_options"} or kwargs["rope_freqs"] is None:
         return forward(*args, **kwargs)
-    return _attention_output(chunking, attn, args[0], kwargs["rope_freqs"], kwargs["transformer_options"])
+    if setup.attention_obstacle(attn, args[0], kwargs["transformer_options"]):
+        with chunked_adapters(setup, attn):
+            return forward(*args, **kwargs)
+    return _attention_output(setup, attn, args[0], kwargs["rope_freqs"], kwargs["transformer_options"])
 
 
-def _attention_output(chunking: Chunking, attn: Any, x: Tensor, rope: Tensor, options: host.Options) -> Tensor:
-    finished = chunking.finished_heads(x, attn)
+def _attention_output(setup: BlockSetup, attn: Any, x: Tensor, rope: Tensor, options: host.Options) -> Tensor:
+    finished = setup.finished_heads(x, attn)
     try:
-        attend(chunking, attn, LazyRows(x, lambda span: x[span[0] : span[1]]), rope, options, finished)
-        with chunking.attention_holder.hold("out_proj", attn.out_proj, x, attn.heads * attn.head_dim) as out:
-            chunks = chunking.chunks(x, out.whole)
+        attend(setup, attn, LazyRows(x, lambda span: x[span[0] : span[1]]), rope, options, finished)
+        with setup.attention_parts.hold("out_proj", attn.out_proj, x, attn.heads * attn.head_dim) as out:
+            chunks = setup.chunks(x, out.whole)
             return assembled(chunks, map(out.call, finished.joined(chunks)))
     finally:
         finished.clear()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._common.host import Options
+from .._common.host.attention import replaced_attention
 from .._common.memory.limits import ANY_KERNEL, even_spans, spans, within_reach
 from .._common.model.attention import OVERRIDE_SLOT, owner
 from ..state import State, count_call
@@ -46,5 +47,10 @@ class QueryChunks:
 
 def foreign_override(options: Options) -> str | None:
     """Whose override is in the slot, unless it is ours or there is none."""
-    holder = options.get(OVERRIDE_SLOT)
-    return None if isinstance(holder, QueryChunks | None) else owner(holder)
+    override = options.get(OVERRIDE_SLOT)
+    return None if isinstance(override, QueryChunks | None) else owner(override)
+
+
+def foreign_kernel(options: Options) -> Any | None:
+    """Another pack's code that the host's attention module would call: an override, or one in the host's place."""
+    return options[OVERRIDE_SLOT] if foreign_override(options) else replaced_attention()

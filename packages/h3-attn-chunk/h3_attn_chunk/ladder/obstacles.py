@@ -43,10 +43,14 @@ def of_weighted(module: Any) -> str | None:
 
 
 def of_block(block: Any, args: Mapping[str, Any]) -> str | None:
+    if obstacle := of_kind(block, "DiTBlock"):
+        return obstacle
+    if helper := blocks.replaced_helper():
+        return f"has a part of its forward replaced by {owner(helper)}"
     known = BLOCK_ARGUMENTS | {"attention"} if "attention" in args and blocks.takes_attention() else BLOCK_ARGUMENTS
     if unknown := sorted(name for name, value in args.items() if value is not None and name not in known):
         return f"is given an argument that we do not know, {unknown[0]}"
-    return of_kind(block, "DiTBlock")
+    return None
 
 
 def of_final_layer(layer: Any) -> str | None:
@@ -70,11 +74,18 @@ def _unknown(module: Any) -> str:
     return f"is a {owner(module)}, a kind that we do not know"
 
 
+def own_forward(module: Any, name: str = "forward") -> Any | None:
+    """What another pack has put on this one module, in the place of that method."""
+    forward = vars(module).get(name)
+    while isinstance(forward, LentForward):
+        forward = forward.hidden
+    replaced = forward is not None and hasattr(type(module), name)
+    return forward if replaced and not modules.is_class_method(module, name, forward) else None
+
+
 def _alteration(module: Any, adapted: bool = False) -> str | None:
-    for name in weights.FORWARDS[adapted:]:
-        forward = vars(module).get(name)
-        while isinstance(forward, LentForward):
-            forward = forward.hidden
-        if forward is not None and hasattr(type(module), name) and not modules.is_class_method(module, name, forward):
+    for name in weights.FORWARDS:
+        on_module = None if adapted and name == "forward" else own_forward(module, name)
+        if forward := on_module or modules.replaced_on_class(module, name):
             return f"has its forward replaced by {owner(forward)}"
     return "has a forward hook" if modules.has_hooks(module) else None

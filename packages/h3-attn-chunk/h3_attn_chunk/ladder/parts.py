@@ -13,7 +13,7 @@ from .._common.host import adapters, layouts, weights
 from .._common.host.modules import RowWise, with_parts
 from .._common.memory.limits import Span
 from ..planning.costs import Cost
-from . import obstacles, row_check
+from . import obstacles, sample_checks
 
 Projection = Callable[[Tensor], Sequence[Tensor]]  # from rows to their q, k and v
 
@@ -36,16 +36,13 @@ class Findings:
 
     costs: Cost = Cost.NONE
     wrappers: set[str] = field(default_factory=set)  # other packs' modules that ran on chunks
-    # The host's bypass adapters keep no state, so each module that has them is checked once.
-    row_wise: dict[Any, bool] = field(default_factory=dict)
-    sliceable: dict[Any, bool] = field(default_factory=dict)
-    # The check on a whole chunk costs as much as a chunk does, so it too is made once for each module.
-    same_on_a_chunk: dict[Any, bool] = field(default_factory=dict)
+    faults: dict[Any, str | None] = field(default_factory=dict)  # of each module that has been given a sample
+    sliceable: dict[Any, bool] = field(default_factory=dict)  # of each qkv projection with bypass adapters
 
 
 @dataclass(frozen=True)
-class Holder:
-    """Holds the parts of one half of a block, or of one end of the model."""
+class PartSource:
+    """Gives the parts of one half of a block, or of one end of the model, ready for chunks."""
 
     findings: Findings
     note_whole: Callable[[str], None]  # is told why a part needs all rows
@@ -60,7 +57,7 @@ class Holder:
             return
         self._note_weights(module, like.device)
         with ExitStack() as casts:
-            held = _Held(like, casts)
+            held = _WeightCasts(like, casts)
             call = held.of(module)
             yield self._checked(name, module, call, held, width or like.shape[-1])
 
@@ -84,30 +81,27 @@ class Holder:
 
     def _adapters_slice(self, linear: Any, forwards: Sequence[Any], like: Tensor) -> bool:
         if forwards and linear not in self.findings.sliceable:
-            self.findings.sliceable[linear] = row_check.adapters_slice(linear, forwards, like)
+            self.findings.sliceable[linear] = sample_checks.adapters_slice(linear, forwards, like)
         return not forwards or self.findings.sliceable[linear]
 
-    def _checked(self, name: str, module: Any, call: RowWise, held: "_Held", width: int) -> Part:
+    def _checked(self, name: str, module: Any, call: RowWise, held: "_WeightCasts", width: int) -> Part:
         if not held.adapted and not held.foreign:
             return Part(call)
-        # Other code is checked at each call, because it may act only in some steps.
-        if held.foreign or module not in self.findings.row_wise:
-            self.findings.row_wise[module] = self._is_row_wise(module, call, held, width)
-        if not self.findings.row_wise[module]:
-            self.note_whole(f"{name} {held.foreign or 'has a bypass adapter'}, and does not work row by row")
+        faults, first_time = self.findings.faults, module not in self.findings.faults
+        # Other code may act only in some steps, so it is checked at each call. The host's adapters keep no state.
+        if first_time or (held.foreign and not faults[module]):
+            quantised = any(layouts.layout_name(parameter) for parameter in module.parameters())
+            fault = sample_checks.row_fault(call, held.like, width, quantised)
+            if held.foreign and first_time and not fault:  # only once, for it costs as much as a chunk does
+                rows = min(self.chunk_rows, len(held.like))
+                fault = sample_checks.chunk_fault(call, held.like, width, rows, quantised)
+            faults[module] = fault
+        if faults[module]:
+            self.note_whole(f"{name} {held.foreign or 'has a bypass adapter'}, and {faults[module]}")
         elif held.foreign:
             self.findings.wrappers.add(f"{name} {held.foreign}")
         self.findings.costs |= Cost.WRAPPED if held.foreign else Cost.NONE
-        return Part(call, whole=not self.findings.row_wise[module])
-
-    def _is_row_wise(self, module: Any, call: RowWise, held: "_Held", width: int) -> bool:
-        quantised = any(layouts.layout_name(parameter) for parameter in module.parameters())
-        if not row_check.works_row_by_row(call, held.like, width, quantised):
-            return False
-        known, rows = self.findings.same_on_a_chunk, min(self.chunk_rows, len(held.like))
-        if held.foreign and module not in known:
-            known[module] = row_check.holds_for_a_chunk(call, held.like, width, rows, quantised)
-        return known.get(module, True)
+        return Part(call, whole=bool(faults[module]))
 
     def _note_weights(self, module: Any, device: torch.device) -> None:
         for part in module.modules():
@@ -117,7 +111,7 @@ class Holder:
                 self.findings.costs |= Cost.MERGED_WEIGHTS
 
 
-class _Held:
+class _WeightCasts:
     """Casts the weights in a module, and remembers what it met there."""
 
     def __init__(self, like: Tensor, casts: ExitStack) -> None:

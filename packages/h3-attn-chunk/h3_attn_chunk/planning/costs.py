@@ -5,6 +5,7 @@ from typing import Any
 
 from .._common import host
 from .._common.host import layouts
+from .._common.host.modules import replaced_on_class
 from .._common.memory.sizes import Sizes
 
 
@@ -35,9 +36,11 @@ def of_patches(s: Sizes) -> Cost:
 
 
 def of_weights(model: Any) -> Cost:
-    """Of a MODEL's formats, which are known before it is loaded."""
+    """Of a MODEL's formats and classes, which are known before it is loaded."""
     found = Cost.NONE
     for part in model.get_model_object("diffusion_model").blocks.modules():
+        if replaced_on_class(part, "forward"):
+            found |= Cost.OWN_BLOCK if hasattr(part, "attn") else _of_replaced_half(part)
         linears = [child for child in part.children() if host.weights.path(child)]
         whole = any(map(host.weights.scales_by_all_rows, linears))
         if hasattr(part, "qkv_proj") and hasattr(part, "head_dim"):
@@ -45,6 +48,10 @@ def of_weights(model: Any) -> Cost:
         elif whole:
             found |= Cost.WHOLE_MLP
     return found
+
+
+def _of_replaced_half(part: Any) -> Cost:
+    return Cost.OWN_ATTENTION if hasattr(part, "qkv_proj") else Cost.WRAPPED
 
 
 def _slices(attn: Any) -> bool:

@@ -34,7 +34,7 @@ def peak_bytes(s: Sizes, mode: str, chunk_tokens: int = DEFAULT_TOKENS, costs: C
     else:
         offloads = mode == ULTRA and not s.on_cpu
         cuts = cut(s, chunk_tokens, offloads)
-        block = _ChunkedBlock(s, cuts, offloads, costs, merging).peak()
+        block = _BlockPhases(s, cuts, offloads, costs, merging).peak()
         chunk = s.rows if Cost.WHOLE_ENDS in costs else cuts.rows
     embedding = stock.dead_embedding_bytes(s) * (mode == NORMAL or Cost.WHOLE_ENDS in costs)
     return int(stock.lasting_bytes(s) + embedding + max(stock.modulated_bytes(s, block), stock.ending_bytes(s, chunk)))
@@ -52,7 +52,7 @@ def _whole_block(s: Sizes, chunk_tokens: int) -> float:
 
 
 @dataclass(frozen=True)
-class _ChunkedBlock:
+class _BlockPhases:
     """The phases of a block, each beside the hidden state."""
 
     s: Sizes

@@ -1,18 +1,21 @@
 """A run's state in words: two plain lines, and then the details."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
+from .._common.memory.demand import STOCK
 from .._common.memory.sizes import Sizes
+from .._common.memory.tuning import ALLOWANCE
+from .._common.node.advice import Advice
 from .._common.node.report import size
-from ..chunked.host_check import UPDATE
+from ..chunked.block_check import UPDATE
 from ..planning.costs import Cost
+from ..planning.peak import peak_bytes
 from ..settings import AUTO, LOW, NORMAL, Settings
 from ..state import State, fresh
 from ..tuning import WORTHWHILE_SHARE
-
-OWN_ATTENTION = (
-    "Another node's attention is the peak. To save that too, replace it with H3 Strict Attention (for Sage, mode sage)."
-)
+from .notes import Notes
 
 
 def describe(state: Any) -> str:
@@ -31,34 +34,59 @@ def describe(state: Any) -> str:
 
 
 def overflow(settings: Settings) -> str:
-    return f"A clip this long may come out spoilt on a GPU unless it is split: set {settings.mode_input} to {LOW}."
+    return f"A clip this long may come out spoilt on a GPU unless it is split: {_to_low_vram(settings)}."
 
 
-def next_step(settings: Settings, state: State, sizes: Sizes, costs: Cost) -> str:
+def next_step(settings: Settings, state: State, sizes: Sizes, notes: Notes, in_fp16: bool) -> str:
     """The summary's second line."""
     if not state["finished"]:
         return "If it ran out of memory, the error says what to change."
     if not state["peak_bytes"]:
         return "Nothing to change."
-    if state["mode"] == NORMAL:
+    if state["mode"] == NORMAL and not state["recovered"]:
         if sizes.overflows:
             return overflow(settings)
         if settings.mode == AUTO:
             return "Nothing to change: there was enough memory. It will save more when a clip needs that."
-        return f"To save more memory, set {settings.mode_input} to {LOW}."
+        return f"To save more memory, {_to_low_vram(settings)}."
+    found = [*state["recovered"], attention_at_the_peak(state, sizes, notes, in_fp16) or _whole_parts(state)]
+    return " ".join(filter(None, found)) or "Nothing to change."
+
+
+def attention_at_the_peak(state: State, sizes: Sizes, notes: Notes, in_fp16: bool) -> str | None:
+    """Names a node that has replaced the attention, and says what going without it gains."""
+    if (replaced := notes.replaced_attention) is None:
+        return None
+    if in_fp16:  # where that is how packs keep H3's large values from overflowing
+        return f"Another pack's attention ({replaced.owner}) is the peak. Keep it if it is what makes fp16 work."
+    costs = notes.findings.costs & ~(Cost.OWN_ATTENTION | (Cost.OWN_BLOCK if replaced.with_block else Cost.NONE))
+    bare = replace(sizes, own_attention=0, own_block=sizes.own_block and not replaced.with_block)
+    without = math.ceil(ALLOWANCE * peak_bytes(bare, state["mode"], state["chunk_tokens"], costs))
+    removal = Advice(f"the node that sets {replaced.owner}", "needs less", amount=without, action="remove")
+    return (
+        f"Another pack's attention is the peak. To need about {size(without)}, {removal.give()}. "
+        "If it is there for Sage, H3 Strict Attention runs that with the full saving."
+    )
+
+
+def _whole_parts(state: State) -> str | None:
     if any(part.endswith(UPDATE) for part in state["stock_parts"]):
         return f"This ComfyUI runs the model in a way that this node does not know, so it saved less. {UPDATE}."
-    if Cost.OWN_ATTENTION in costs:
-        return OWN_ATTENTION
     if state["stock_parts"]:
-        return "Nothing to change here. Parts that could not be split or counted may take more: see the details."
-    return "Nothing to change."
+        return f"The clip is right, but some parts could not be split or counted, first {state['stock_parts'][0]}."
+    return None
+
+
+def _to_low_vram(settings: Settings) -> str:
+    return Advice(settings.node or "", "needs less", {settings.mode_input: LOW}).give()
 
 
 def _what_happened(state: dict[str, Any]) -> str:
     peak, stock = state["peak_bytes"], state["stock_peak_bytes"]
     if not state["finished"]:
         return "The run did not finish." if state["started"] else "The model has not run yet."
+    if state["mode"] == STOCK:
+        return "The model ran as it is."
     if not peak:
         return "The run had no step to compute."
     used = f"Sampling took {'' if state['peak_measured'] else 'an estimated '}{size(peak)} of working memory"
@@ -88,8 +116,4 @@ def _details(state: dict[str, Any]) -> list[str]:
     if state["pauses_compile"]:
         lines.append("torch.compile is paused for this run: chunked blocks are not compiled")
     lines += [f"Chunked through its own forward: {wrapper}" for wrapper in state["wrappers"]]
-    if state["wrappers"]:
-        lines.append(
-            f"A patch that acts only on long clips may do nothing on a chunk. In mode {NORMAL} it gets the whole clip"
-        )
     return lines + [f"Ran stock: {part}" for part in state["stock_parts"]]

@@ -29,6 +29,14 @@ def default_attention() -> Any:
     return model.optimized_attention
 
 
+def replaced_attention() -> Any | None:
+    """What another pack has put in the place of the function that H3's blocks call."""
+    from comfy.ldm.modules import attention
+
+    function = default_attention()
+    return None if getattr(function, "__globals__", None) is vars(attention) else function
+
+
 def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
     """Call the host's attention on `[1, heads, rows, head_dim]` as the module `attn` does, for any number of heads."""
     from comfy.ldm.minimax import model
@@ -42,10 +50,16 @@ def attend(attn: Any, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tens
     )
 
 
-def prefers_attention(net: Any) -> bool:
-    """Whether the checkpoint names an attention kernel for a block. Any override turns that kernel off."""
-    hints = (module.comfy_attention for module in net.blocks.modules() if hasattr(module, "comfy_attention"))
+def prefers_attention(module: Any) -> bool:
+    """Whether the checkpoint names an attention kernel for a part of `module`. Any override turns that kernel off."""
+    hints = (part.comfy_attention for part in module.modules() if hasattr(part, "comfy_attention"))
     return any(hint.function is not None for hint in hints)
+
+
+def will_prefer_attention(model: Any) -> bool:
+    """The same for a MODEL that is not loaded yet, where a LoRA's preference is still a patch."""
+    hints = (patch for path, patch in model.object_patches.items() if path.endswith(".comfy_attention"))
+    return any(hint.function is not None for hint in hints) or prefers_attention(model.model.diffusion_model.blocks)
 
 
 def attention_builds_scores(device: torch.device) -> bool:

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from .modules import is_written_in, with_parts
+
 Kind = Literal["DiTBlock", "Attention", "MLP", "FinalLayer"]
 # The parts that we need of each kind of module.
 _PARTS: dict[Kind, tuple[str, ...]] = {
@@ -29,6 +31,14 @@ def is_a(module: Any, kind: Kind) -> bool:
     own = host_class(kind)
     inherits = isinstance(module, own) and type(module).forward is own.forward
     return inherits and all(hasattr(module, part) for part in _PARTS[kind])
+
+
+def replaced_helper() -> Any | None:
+    """What another pack has put in the place of a function with which the host's block modulates or adds."""
+    from comfy.ldm.minimax import model
+
+    helpers = (vars(model)[name] for name in ("_mod_scale_shift", "_mod_gate") if name in vars(model))
+    return next((helper for helper in helpers if not is_written_in(helper, model)), None)
 
 
 def blocks_in(module: Any) -> list[Any]:
@@ -93,3 +103,13 @@ def tiny_block(hidden: int, heads: int, head_dim: int, time_dim: int, rng: torch
             drawn = 0.5 + torch.rand(module.normalized_shape, generator=rng)
             module.weight = torch.nn.Parameter(drawn, requires_grad=False)
     return block
+
+
+def with_tiny_weights(block: Any, tiny: Any) -> Any:
+    """A copy of `block` with its classes, attributes and further parts, but with the layers of a `tiny_block`."""
+    parts = dict(tiny.named_children())
+    if is_a(block.attn, "Attention"):
+        parts["attn"] = with_parts(block.attn, heads=tiny.attn.heads, **dict(tiny.attn.named_children()))
+    if is_a(block.mlp, "MLP"):
+        parts["mlp"] = with_parts(block.mlp, **dict(tiny.mlp.named_children()))
+    return with_parts(block, **parts)

@@ -23,7 +23,7 @@ from .plan import plan_for
 # stays on only where the room is this many times the need.
 AMPLE_ROOM = 2
 
-# By device and model: the bytes that a model call may be planned to have there. Each lies between a failure and a success.
+# By device and model: the most bytes that a model call may count on. It lies between a failure and a success.
 CEILINGS: dict[Hashable, float] = {}
 
 
@@ -147,7 +147,9 @@ class ResidentWeights:
         words, share = self._shares.pop(0)
         self.reserve = int(share * self._dynamic)
         moved = out_of_memory.offload(self._device, share)
-        return f"kept {words} of the card free of weights" if self.reserve else f"moved {size(moved)} of weights to RAM"
+        if self.reserve:
+            return f"kept {words} of the card free of weights"
+        return f"moved {size(moved)} of weights to RAM" if moved else None
 
 
 def _can_be_repeated(options: host.Options) -> bool:

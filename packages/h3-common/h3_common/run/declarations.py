@@ -82,6 +82,14 @@ class Declaration(TypedDict, total=False):
     memory_limit_bytes: int  # the most that a run may use, or 0. Its declarer applies the plan's reserve.
 
 
+class ChunkingOffer(TypedDict):
+    """What H3 Low VRAM's `chunking_offer(mode=...)` gives a pack that switches chunking on for one run."""
+
+    declaration: Declaration
+    run_wrapper: Callable[..., Any]  # an OUTER_SAMPLE wrapper
+    whole_parts: Callable[[], list[str]]  # after the run: what could not be chunked
+
+
 class _LaterKeys(TypedDict, total=False):
     """Of a plan. One that a pack of release 0.2.0 made lacks them."""
 

@@ -36,13 +36,15 @@ def wrap_model(options: host.Options, key: str, wrapper: Callable[..., Any]) -> 
 
 
 @torch.compiler.disable(recursive=False)
-def _hide_ours(executor: Any, x: Any, timestep: Tensor, context: Tensor, options: host.Options, **kwargs: Any) -> Any:
+def _hide_ours(
+    executor: Any, x: Any, t: Tensor, context: Tensor, options: host.Options, *rest: Any, **kwargs: Any
+) -> Any:
     """Some packs refuse to run unless theirs is the only wrapper that they see. To them, ours are part of the model."""
     ours = [wrapper for key in _OWN_KEYS for wrapper in options["wrappers"]["diffusion_model"].get(key, ())]
     theirs = [wrapper for wrapper in executor.wrappers[executor.idx + 1 :] if wrapper not in ours]
     model = executor.new_class_executor(executor.original, executor.class_obj, ours)
     outer = executor.new_class_executor(model.execute, executor.class_obj, theirs)
-    return outer.execute(x, timestep, context, options, **kwargs)
+    return outer.execute(x, t, context, options, *rest, **kwargs)
 
 
 @torch.compiler.disable(recursive=False)  # the model that it calls is still compiled, if the user asked for that

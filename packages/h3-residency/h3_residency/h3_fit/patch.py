@@ -8,8 +8,10 @@ from typing import Any
 
 from .. import chunking
 from .._common import host
+from .._common.host.execution import is_out_of_memory
 from .._common.memory.gauge import gauge
 from .._common.memory.plan import adopt, do_without, scenario_of
+from .._common.memory.recovery import recovering
 from .._common.node.inputs import require_choice, require_range
 from .._common.node.report import Reporter
 from .._common.run.declarations import PACKS_KEY
@@ -59,7 +61,13 @@ def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
         raise RuntimeError(f"{reporter.title}: {summary.refusal()}")
     card, reading = job.scenario.card, gauge(run)
     raised = plan["reserve_bytes"] > card.own_reserve
-    with host.reserves.reserved(plan["reserve_bytes"], card.taken) if raised else nullcontext():
-        yield
+    reserve = host.reserves.reserved(plan["reserve_bytes"], card.taken) if raised else nullcontext()
+    with reserve, recovering(run) as account:
+        try:
+            yield
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                reporter.show(f"Does not fit: sampling ran out of memory.\n{' '.join([*account(), str(error)])}")
+            raise
     Speed(job).learn(reading)
-    reporter.show(summary.after(reading, chunking.whole_parts(run.model_options), recovered=[]))
+    reporter.show(summary.after(reading, chunking.whole_parts(run.model_options), account()))

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._common.host import Options
 from .._common.memory.limits import Span, spans
 from .._common.memory.sizes import UNKNOWN, Sizes
-from ..ladder.parts import Holder
+from ..ladder.parts import PartSource
 from ..planning.cuts import Cuts, cut
 from .heads import FinishedHeads
 
@@ -20,12 +21,13 @@ class LazyRows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Chunking:
+class BlockSetup:
     sizes: Sizes
     chunk_tokens: int
-    attention_holder: Holder
-    mlp_holder: Holder
+    attention_parts: PartSource
+    mlp_parts: PartSource
     count_attention: Callable[[int, int], None]  # is told an attention's rows, and how many kernel calls it took
+    attention_obstacle: Callable[[Any, Tensor, Options], str | None]  # why an attention must run whole in this call
     offloaded_heads: Callable[[Tensor, int], FinishedHeads] | None = None  # from the hidden state and the inner width
 
     def cuts(self, x: Tensor, attn: Any = None, overridden: bool = False) -> Cuts:

@@ -1,6 +1,6 @@
-"""Chunks the blocks of one run, each part on the best rung that is right for it."""
+"""Sends each block of a run, part by part, to the best rung that is right for it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,16 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common.host import Options
 from .._common.memory.offload import PinnedOffload
 from .._common.memory.sizes import Sizes
 from .._common.model.attention import owner
 from .._common.node.report import Reporter
 from .._common.run.layer import BlockArgs
-from ..chunked import host_check, lending
+from ..chunked import block_check, lending
 from ..chunked.block import ChunkedBlock
-from ..chunked.chunking import Chunking
 from ..chunked.heads import OffloadedHeads
+from ..chunked.queries import foreign_kernel
+from ..chunked.setup import BlockSetup
 from ..ladder import obstacles
+from ..ladder.kernel_check import KernelCheck
 from ..planning.costs import Cost
 from ..planning.cuts import cut
 from ..settings import ULTRA
@@ -27,12 +30,13 @@ from .notes import Notes
 
 
 @dataclass
-class Chunker:
+class BlockRouter:
     sizes: Sizes
     state: State
     notes: Notes
     reporter: Reporter
-    _changes: dict[tuple[str, ...], host_check.Changes] = field(default_factory=dict)
+    kernels: KernelCheck
+    _changes: dict[Hashable, block_check.Changes] = field(default_factory=dict)
     _offloads: dict[torch.device, PinnedOffload] = field(default_factory=dict)
 
     def close(self) -> None:
@@ -45,33 +49,36 @@ class Chunker:
             self.notes.add(Cost.WHOLE_BLOCK, "whole block", index, "it is given no rotation table")
             return None
         obstacle = obstacles.of_block(block, args)
-        changes = host_check.Changes(f"it {obstacle}") if obstacle else self._changes_to(block, index, args)
+        changes = block_check.Changes(f"it {obstacle}") if obstacle else self._changes_to(block, index, args)
         if why := changes.block or changes.mlp:
             self.notes.add(Cost.OWN_BLOCK, "whole block", index, why)
             return None
         self.state["streamed_blocks"] += 1
-        chunked, given = ChunkedBlock(self._chunking(index, args), block, args), args.get("attention")
-        if why := f"it is given {owner(given)}" if given is not None else _attention_obstacle(block, changes):
-            self.notes.add(Cost.OWN_ATTENTION, "attention", index, why)
-            return chunked.run_with(block.attn if given is None else given)
+        chunked = ChunkedBlock(self._setup(index, args), block, args)
+        if (given := args.get("attention")) is not None:
+            self.notes.add(Cost.OWN_ATTENTION, "attention", index, f"it is given {owner(given)}")
+            return chunked.run_with(given)
+        if self._attention_obstacle(block, index, changes) or self._kernel_obstacle(
+            index, block.attn, args["img"], args["transformer_options"]
+        ):
+            return chunked.run_with(block.attn)
         return chunked.run()
 
     @contextmanager
     def lend_to(self, found: Sequence[Any], index: int, args: BlockArgs) -> Iterator[None]:
         """Chunk the attention and the MLP of these blocks, whoever calls them while the context lasts."""
-        chunking = replace(self._chunking(index, args), count_attention=self._count_lent_block)
+        setup = replace(self._setup(index, args), count_attention=self._count_lent_block)
         with ExitStack() as lent:
             for block in found if args["rope_freqs"] is not None else ():
                 changes = self._changes_to(block, index, args)
-                if why := _attention_obstacle(block, changes):
-                    self.notes.add(Cost.OWN_ATTENTION, "attention", index, why)
-                    lent.enter_context(lending.chunked_adapters(chunking, block.attn))
+                if self._attention_obstacle(block, index, changes):
+                    lent.enter_context(lending.chunked_adapters(setup, block.attn))
                 else:
-                    lent.enter_context(lending.chunked_attention(chunking, block.attn))
+                    lent.enter_context(lending.chunked_attention(setup, block.attn))
                 if changes.mlp:
                     self.notes.findings.costs |= Cost.WHOLE_BLOCK
                 else:
-                    lent.enter_context(lending.chunked_mlp(chunking, block.mlp))
+                    lent.enter_context(lending.chunked_mlp(setup, block.mlp))
             yield
 
     def _count_lent_block(self, rows: int, kernel_calls: int) -> None:
@@ -79,22 +86,23 @@ class Chunker:
         self.state["streamed_blocks"] += 1
         count_call(self.state, rows, kernel_calls)
 
-    def _chunking(self, index: int, args: BlockArgs) -> Chunking:
+    def _setup(self, index: int, args: BlockArgs) -> BlockSetup:
         tokens, offloads = self.state["chunk_tokens"], self.state["mode"] == ULTRA
         rows = cut(replace(self.sizes, rows=len(args["img"])), tokens, offloads).rows
-        return Chunking(
+        return BlockSetup(
             self.sizes,
             tokens,
-            self.notes.holder(Cost.WHOLE_ATTENTION, "attention", index, chunk_rows=rows),
-            self.notes.holder(Cost.WHOLE_MLP, "MLP", index, chunk_rows=rows),
+            self.notes.source(Cost.WHOLE_ATTENTION, "attention", index, chunk_rows=rows),
+            self.notes.source(Cost.WHOLE_MLP, "MLP", index, chunk_rows=rows),
             partial(count_call, self.state),
+            partial(self._kernel_obstacle, index),
             self._offloaded_heads if offloads else None,
         )
 
-    def _changes_to(self, block: Any, index: int, args: BlockArgs) -> host_check.Changes:
-        kind = host_check.extra_parts(block)
+    def _changes_to(self, block: Any, index: int, args: BlockArgs) -> block_check.Changes:
+        kind = block_check.kind_of(block, args["img"])
         if kind not in self._changes:
-            self._changes[kind] = host_check.find_changes(self._chunking(index, args), block, args)
+            self._changes[kind] = block_check.find_changes(self._setup(index, args), block, args)
         return self._changes[kind]
 
     def _offloaded_heads(self, x: Tensor, inner: int) -> OffloadedHeads:
@@ -107,7 +115,13 @@ class Chunker:
                 self.reporter.warn("ComfyUI could not pin host memory, so the copies will not overlap: slower.")
         return OffloadedHeads(self._offloads[x.device])
 
+    def _attention_obstacle(self, block: Any, index: int, changes: block_check.Changes) -> str | None:
+        if why := self.notes.note_attention(block, index) or changes.attention:
+            self.notes.add(Cost.OWN_ATTENTION, "attention", index, why)
+        return why
 
-def _attention_obstacle(block: Any, changes: host_check.Changes) -> str | None:
-    obstacle = obstacles.of_kind(block.attn, "Attention")
-    return f"attn {obstacle}" if obstacle else changes.attention
+    def _kernel_obstacle(self, index: int, attn: Any, x: Tensor, options: Options) -> str | None:
+        kernel = foreign_kernel(options)
+        if why := None if kernel is None else self.kernels.fault(attn, x, options, kernel):
+            self.notes.add(Cost.OWN_ATTENTION, "attention", index, why)
+        return why

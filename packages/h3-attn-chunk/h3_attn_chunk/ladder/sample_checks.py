@@ -1,0 +1,212 @@
+"""Checks, on a sample, of code that we do not know: does it work row by row, or head by head?
+
+A check gives what is wrong as the end of a sentence about the code, or None. A false alarm costs the saving, so kernels
+may round differently for another shape, and from one call to the next.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._common.host import adapters, layouts
+from .._common.host.execution import is_out_of_memory
+from .._common.host.modules import RowWise
+from .._common.model.fidelity import decibels
+from ..tuning import CHECK_ROWS, NOISE_MARGIN_DB, ROUNDING_DB
+from . import their_state
+
+REFUSES, KEEPS = "fails on a sample", "keeps something from one call to the next"
+NOT_BY_ROWS, NOT_BY_HEADS = "does not work row by row", "does not work head by head"
+# A part of a sample is always the same. Its neighbours are absent, or are drawn from this seed and are as loud.
+_ALONE, _QUIET, _LOUD = 0, 1, 4
+
+# These take a tensor, a dimension and indices along it.
+_BY_INDICES = frozenset(
+    getattr(home, name + ending)
+    for name in ("index_select", "index_add", "index_copy", "index_fill", "gather", "scatter", "scatter_add")
+    for home, ending in ((torch, ""), (Tensor, ""), (Tensor, "_"))
+    if hasattr(home, name + ending)
+)
+
+
+def row_fault(call: RowWise, like: Tensor, width: int, quantised: bool = False) -> str | None:
+    """Whether a row's result depends on another row, on its own place, on their number, or on an earlier call."""
+
+    def sample(neighbours: int) -> Tensor:
+        kept = _drawn(like, 0, CHECK_ROWS, width)
+        return _among(kept, neighbours * _drawn(like, neighbours, CHECK_ROWS, width)) if neighbours else kept
+
+    def answer(rows: Tensor, run: RowWise) -> Tensor:
+        return _middle(run(rows), len(rows))
+
+    return _fault(call, like.device, lambda: _dependence(call, sample, answer, 0, quantised, NOT_BY_ROWS))
+
+
+def chunk_fault(call: RowWise, like: Tensor, width: int, rows: int, quantised: bool = False) -> str | None:
+    """Whether a chunk of `rows` is treated as the short sample is. Some code leaves a short input alone."""
+
+    def check() -> str | None:
+        kept = _drawn(like, 0, CHECK_ROWS, width)
+        found = _middle(call(_among(kept, _drawn(like, _QUIET, 1, width).expand(rows - CHECK_ROWS, -1))), rows)
+        return None if agree(call(kept), found, quantised) else NOT_BY_ROWS
+
+    return _fault(call, like.device, check) if rows > 2 * CHECK_ROWS else None
+
+
+def head_fault(
+    code: Any, attend: Callable[[Tensor, Tensor, Tensor], Tensor], like: Tensor, head_dim: int, heads: int, rows: int
+) -> str | None:
+    """Whether a head's attention depends on another head, or on an earlier call. `attend` calls the pack's `code`."""
+    kept = max(1, heads // 2)  # the last ones, which have other places when they are alone
+
+    def sample(neighbours: int) -> Tensor:
+        qkv = like.new_empty(3, 1, rows, heads if neighbours else kept, head_dim)
+        for from_end in range(qkv.shape[3]):
+            loudness = 1 if from_end < kept else neighbours
+            qkv[:, 0, :, -1 - from_end] = _drawn(like, loudness * heads + from_end, 3, rows, head_dim).mul_(loudness)
+        return qkv
+
+    def answer(qkv: Tensor, run: RowWise) -> Tensor:
+        return run(qkv)[0, :: max(1, rows // CHECK_ROWS), -kept * head_dim :].clone()
+
+    def call(qkv: Tensor) -> Tensor:
+        return attend(*qkv.transpose(2, 3))
+
+    short = 2 if rows < len(like) else None
+    return _fault(code, like.device, lambda: _dependence(call, sample, answer, short, False, NOT_BY_HEADS))
+
+
+def adapters_slice(linear: Any, forwards: Sequence[Any], like: Tensor) -> bool:
+    """Whether these bypass adapters, cut down to some outputs, give those outputs, row by row. No weight is cast."""
+    outputs = linear.out_features
+    spans = [(outputs // 8, outputs // 4), (outputs - outputs // 8, outputs)]
+    ramp = torch.linspace(-0.01, 0.01, outputs).to(like)  # stands in for the weight, and leaves the adapter audible
+
+    def check() -> str | None:
+        x = _drawn(like, 0, CHECK_ROWS, linear.in_features)
+        whole = adapters.around(lambda rows: rows[:, :1] * ramp, forwards, like.dtype)(x.clone())
+        sliced = adapters.around(lambda rows: rows[:, :1] * layouts.gather(ramp, spans), forwards, like.dtype, spans)
+        same = agree(layouts.gather(whole, spans, 1), sliced(x))
+        return row_fault(sliced, like, x.shape[1]) if same else "mixes its outputs"
+
+    return adapters.may_slice(forwards) and not _fault(None, like.device, check)
+
+
+def agree(expected: Tensor, found: Tensor, quantised: bool = False) -> bool:
+    """Whether they differ by no more than rounding does."""
+    precision = "fp32" if expected.dtype == torch.float32 else "16 bits"
+    return _decibels(expected, found) >= ROUNDING_DB[f"{precision}, quantised" if quantised else precision]
+
+
+def _dependence(
+    call: RowWise,
+    sample: Callable[[int], Tensor],
+    answer: Callable[[Tensor, RowWise], Tensor],
+    short_dimension: int | None,
+    quantised: bool,
+    fault: str,
+) -> str | None:
+    """`answer` gives the result for the part of a sample that is always the same.
+
+    `short_dimension` is that of the rows, if the sample has fewer than the clip.
+    """
+    first = sample(_QUIET)
+    followed = their_state.Descendants(first)
+
+    def watched(given: Tensor) -> Tensor:
+        with followed, _NoRowPicks(0 if short_dimension is None else given.shape[short_dimension]):
+            return call(given)
+
+    together = answer(first, watched)
+    del first
+    if followed.are_kept():
+        return KEEPS
+    # With equal shapes the same kernels run, so here even the weakest mixing shows, unless the kernel's noise hides it.
+    among_others = answer(sample(_LOUD), call)
+    if (mixing := _decibels(together, among_others)) < math.inf:
+        noise = min(_decibels(together, answer(sample(_QUIET), call)) for _ in range(3))
+        if mixing < noise - NOISE_MARGIN_DB or not agree(together, among_others, quantised):
+            return fault
+    return None if agree(together, answer(sample(_ALONE), call), quantised) else fault
+
+
+class _NoRowPicks(TorchFunctionMode):
+    """Stops code that takes some of the rows, such as the audio's.
+
+    A short sample lies wholly inside or outside a range. On a GPU, an index beyond it would end the CUDA context.
+    """
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self._rows = rows
+        self._all = slice(None), slice(rows), slice(0, rows)  # kernels that work in chunks take a sample in one
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._picks_rows(func, args, kwargs):
+            raise IndexError("Some rows of the sample were picked by their place.")
+        return func(*args, **kwargs)
+
+    def _picks_rows(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        if func in _BY_INDICES and args:
+            return args[0].size(args[1] if len(args) > 1 else kwargs["dim"]) == self._rows
+        if func not in (Tensor.__getitem__, Tensor.__setitem__):
+            return False
+        index = args[1] if isinstance(args[1], tuple) else (args[1],)
+        leading = takewhile(lambda item: item is not Ellipsis and item is not None, index)
+        along_rows = (item for size, item in zip(args[0].shape, leading, strict=False) if size == self._rows)
+        return not all(map(self._is_blind_to_place, along_rows))
+
+    def _is_blind_to_place(self, item: Any) -> bool:
+        """A mask that fits the sample was made from it, as in `y[y > limit] = limit`."""
+        return item.dtype == torch.bool if isinstance(item, Tensor) else isinstance(item, slice) and item in self._all
+
+
+def _fault(code: Any, device: torch.device, check: Callable[[], str | None]) -> str | None:
+    """Code that fails is left as it was found, for it will now run as in a stock run."""
+    put_back = their_state.remember(code)
+    try:
+        # Code that draws noise must find the generators as it would in a stock run.
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            fault = check()
+    except (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError) as error:
+        if is_out_of_memory(error):
+            put_back()
+            raise
+        fault = REFUSES
+    if fault:
+        put_back()
+    return fault
+
+
+def _among(kept: Tensor, others: Tensor) -> Tensor:
+    before = len(others) // 2
+    return torch.cat([others[:before], kept, others[before:]])
+
+
+def _middle(result: Tensor, rows: int) -> Tensor:
+    """The result for what `_among` put in the middle of so many `rows`."""
+    if len(result) != rows:
+        raise ValueError("The result has other rows than the sample.")
+    before = (rows - CHECK_ROWS) // 2
+    return result[before : before + CHECK_ROWS].clone()
+
+
+def _drawn(like: Tensor, seed: int, *shape: int) -> Tensor:
+    """From a generator of its own, so that the run's noise stays as it is."""
+    rng = torch.Generator(like.device).manual_seed(seed)
+    return torch.randn(shape, generator=rng, device=like.device, dtype=like.dtype)
+
+
+def _decibels(expected: Tensor, found: Tensor) -> float:
+    """A NaN is the weights' doing, and the same in chunks."""
+    if expected.shape != found.shape:
+        return -math.inf
+    return decibels(expected.nan_to_num(0, 0, 0), found.nan_to_num(0, 0, 0))

@@ -1,0 +1,213 @@
+"""A model call that runs out of memory is made again in a leaner way, and the clip is that of an undisturbed run."""
+
+import gc
+import inspect
+import sys
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import comfy.model_management as management
+import pytest
+import torch
+from comfy.cli_args import args
+
+from h3_kit import foreign, host, memory, prefetch, stack, weights
+from h3_kit.sampling import Job, Shape, sample, sample_counted
+
+SHORT = Job(steps=2, sampler="euler", shape=Shape(1, 4, 4, 2))
+LONG = replace(SHORT, shape=Shape(2, 40, 40, 4))
+WIDE = weights.Widths(448, 14, 32, 1024)  # on which the blocks, and not the latents, are the peak
+
+
+@pytest.fixture(autouse=True)
+def forget():
+    """As a restart of ComfyUI does. Each pack has its own copy of the library."""
+
+    def forget():
+        for name, module in list(sys.modules.items()):
+            if name.endswith(".memory.recovery"):
+                module.CEILINGS.clear()
+
+    gc.freeze()  # each recovery collects garbage, which is slow among all the objects of the host
+    yield forget
+    gc.unfreeze()
+    forget()
+
+
+def fit(model):
+    host.pack_node("h3-attn-chunk", "H3PacksLowVRAM")
+    return host.pack_node("h3-residency", "H3PacksFit").execute(model).result[0]
+
+
+def low_vram(model, mode="auto"):
+    return host.pack_node("h3-attn-chunk", "H3PacksLowVRAM").execute(model, mode).result[0]
+
+
+def small(blocks=1):
+    return weights.random_model(weights.SMALL, blocks)
+
+
+class Failures:
+    """Wraps a model's calls, and has the card refuse the allocations that `chosen(call, allocation)` picks in them."""
+
+    def __init__(self, card, chosen):
+        self.card, self.chosen, self.calls, self.count = card, chosen, 0, 0
+
+    def on(self, model):
+        clone = model.clone()
+        clone.add_wrapper_with_key("apply_model", "failures", self)
+        return clone
+
+    def __call__(self, executor, *arguments, **keywords):
+        self.calls, self.allocations = self.calls + 1, 0
+        with self.card.having(refuses=self.refuses):
+            return executor(*arguments, **keywords)
+
+    def refuses(self, _size):
+        self.allocations += 1
+        refused = self.chosen(self.calls, self.allocations)
+        self.count += refused
+        return refused
+
+
+def pinned_beside_weights(model):
+    addresses = {weight.data_ptr() for weight in model.model.parameters()}
+    return {address for address in management.PINNED_MEMORY if address not in addresses}
+
+
+@pytest.mark.parametrize("node", [fit, low_vram])
+def test_on_a_card_that_has_less_than_it_says_the_run_goes_on_and_the_next_starts_lean(card, shown, node):
+    model, card.peak = weights.random_model(WIDE, 1), 0
+    expected = sample(model, LONG)
+    usable = card.used + 0.75 * (card.peak - card.used)
+    counted = Failures(card, lambda *_: False)
+    with card.having(usable=usable):
+        assert min(sample(node(counted.on(model)), LONG).decibels_from(expected)) >= 100
+        assert shown[-1].splitlines()[1].startswith("It ran out of memory in step 1, so it took mode low_vram.")
+        assert counted.calls == LONG.steps + 1
+        sample(node(counted.on(model)), LONG)
+        assert shown[-1].splitlines()[1].startswith("An earlier run ran out of memory, so it took mode low_vram.")
+        assert counted.calls == 2 * LONG.steps + 1
+        sample(node(model), SHORT)
+        assert "ran out" not in shown[-1]
+
+
+@pytest.mark.parametrize("node", [fit, low_vram])
+def test_the_savings_come_in_order_and_only_when_all_are_used_up_does_the_run_stop(card, shown, node):
+    model = stack.wired(weights.random_model(WIDE, 1), ["cache"])
+    long = replace(LONG, shape=Shape(6, 64, 64, 4))  # on which smaller chunks save something
+    with pytest.raises(torch.OutOfMemoryError, match="shorter or smaller clip"):
+        sample(node(Failures(card, lambda *_: True).on(model)), long)
+    taken = [
+        text.partition("h3-packs ")[2] for text in shown if text.startswith("It ran out of memory in step 1, so h3")
+    ]
+    kinds = list(dict.fromkeys("weights" if "weights" in what else what for what in taken if "chunks" not in what))
+    assert kinds == ["moved the cache to RAM.", "took mode low_vram.", "took mode ultra_low_vram.", "weights"]
+    assert any(what.startswith("made chunks of") for what in taken)
+    assert model.loaded_size() < model.model_size() / 10
+
+
+def test_a_mode_that_the_user_set_stays(card, shown):
+    model = small()
+    with pytest.raises(torch.OutOfMemoryError, match="set memory_mode to"):
+        sample(low_vram(Failures(card, lambda call, _: call == 1).on(model), "normal"), LONG)
+    clip = sample(fit(low_vram(Failures(card, lambda call, _: call == 1).on(model), "normal")), SHORT)
+    assert clip.equals(sample(model, SHORT))
+    assert "of weights to RAM" in next(text for text in reversed(shown) if text.startswith("[H3 Fit]"))
+    assert not any("took mode" in text for text in shown)
+
+
+def place_of_the_allocation():
+    """The innermost line of the host or of a pack."""
+    frame, homes = inspect.currentframe(), (str(host.locate()), str(Path(__file__).parents[1] / "packages"))
+    while not frame.f_code.co_filename.startswith(homes):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_code.co_name
+
+
+@pytest.mark.parametrize(
+    ("patch", "resident"),
+    [
+        (lambda model: stack.wired(foreign.bypass_lora(model), ["strict"]), None),
+        (foreign.lora, True),
+        (foreign.lora, False),
+    ],
+    ids=["Strict Attention and a bypass LoRA", "Dynamic VRAM and a LoRA", "the same with no weight resident"],
+)
+def test_an_error_in_each_function_that_allocates(card, forget, patch, resident):
+    model, job = patch(small()), replace(SHORT, steps=1)
+
+    def run(chosen):
+        forget()
+        with (
+            nullcontext((model, None)) if resident is None else prefetch.dynamic_vram(model, resident) as (
+                loaded,
+                trace,
+            )
+        ):
+            failures = Failures(card, chosen)
+            clip = sample(low_vram(failures.on(loaded)), job)
+            assert trace is None or trace.pins == 0
+            assert not any(hasattr(module, "_prefetch") for module in model.model.modules())
+        return clip, failures.count
+
+    places = {}
+    expected, _ = run(lambda _, allocation: not places.setdefault(place_of_the_allocation(), allocation))
+    assert len(places) > 10
+    for place, failing in places.items():
+        clip, count = run(lambda *at, failing=failing: at == (1, failing))
+        assert count == 1 and min(clip.decibels_from(expected)) >= 100, place
+
+
+CACHES = {
+    "forecast": lambda model: stack.wired(model, ["cache"]),
+    "hold": lambda model: host.pack_node("h3-cache", "H3PacksCache").execute(model, 1.0, reuse="hold").result[0],
+    "blocks": lambda model: stack.wired(model, ["block cache"]),
+}
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_beside_a_cache_an_error_in_any_step_changes_no_decision(card, forget, cache):
+    """One model call fails in each run: early, in a block, or when all layers have finished."""
+    model, job = CACHES[cache](small(4)), replace(SHORT, steps=10)
+    sizes = {}
+    expected, evaluations = sample_counted(
+        fit(Failures(card, lambda call, n: sizes.update({call: n}) is True).on(model)), job
+    )
+    assert evaluations < job.steps
+    for call, share in zip(range(2, len(sizes) + 1), (1, 0.5, 1, 0.9, 0.1, 1), strict=False):
+        forget()
+        failures = Failures(card, lambda *at, chosen=(call, int(share * sizes[call])): at == chosen)
+        clip = sample(fit(failures.on(model)), job)
+        assert failures.count == 1 and min(clip.decibels_from(expected)) >= 100, call
+
+
+def test_a_recovered_run_leaves_no_tensor_and_no_pin(card):
+    model, job = stack.wired(small(3), ["block cache"]), replace(SHORT, steps=8)
+    sample(model, job)
+    pinned, failures = pinned_beside_weights(model), Failures(card, lambda call, n: call in (3, 4, 5) and n == 60)
+    patched = fit(failures.on(model))
+    assert memory.survivors(lambda: sample(patched, job), collect=True) == []
+    assert failures.count == 3
+    assert pinned_beside_weights(model) == pinned
+
+
+@pytest.mark.parametrize("node", [fit, low_vram])
+def test_the_malloc_graph_is_on_until_memory_runs_out_and_is_then_aborted(monkeypatch, node):
+    import comfy.model_prefetch
+
+    monkeypatch.setattr(args, "disable_comfy_compiler", False, raising=False)  # the flag of hosts from 0.35
+    events, cleanup = [], comfy.model_prefetch.cleanup_prefetch_queues  # which aborts the graph there
+    monkeypatch.setattr(comfy.model_prefetch, "cleanup_prefetch_queues", lambda: events.append("abort") or cleanup())
+
+    def fail_in_step_2(executor, *arguments, **keywords):
+        events.append("off" if args.disable_comfy_compiler else "on")
+        if len(events) == 2:
+            raise torch.OutOfMemoryError
+        return executor(*arguments, **keywords)
+
+    model = small()
+    model.add_wrapper_with_key("diffusion_model", "fail", fail_in_step_2)
+    sample(node(model), replace(SHORT, steps=3))
+    assert (events, args.disable_comfy_compiler) == (["on", "on", "abort", "off", "off"], False)
