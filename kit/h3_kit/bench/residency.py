@@ -25,7 +25,7 @@ from h3_common.run.patch import Run, patch_model
 from .. import codecs, foreign, host, memory, miniature, quantised, weights
 from ..sampling import REAL_CLIPS, Job, Shape, conditioning, keyframes, latent, references, sample
 from ..stack import wired
-from . import Settings, device, device_name, table
+from . import Settings, device, device_name, real_plans, table
 from .model_call import in_model_call
 
 MODES = ("stock", "low_vram")
@@ -65,6 +65,7 @@ def run(settings: Settings) -> None:
     _sampling(f"Random weights, {source}.", drawn_cases(4 if settings.quick else 48))
     _under_limits(f"Random weights, two blocks, {source}.", 300 if settings.quick else 2500)
     _stages(f"ComfyUI's own classes with random weights, {source}.", settings.quick)
+    real_plans.tables()
     table(
         f"Time of a plan: strategy auto, H3 Low VRAM in auto, small random weights in 50 blocks, {source}.",
         ("Clip", "Rows", "Median ms"),

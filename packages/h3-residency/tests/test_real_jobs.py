@@ -15,6 +15,7 @@ from comfy_extras.nodes_custom_sampler import DualModelGuider
 
 from h3_common.memory.sizes import Sizes
 from h3_kit import codecs, foreign, real_size
+from h3_kit.bench.real_plans import BLOCK_GIB, block_bytes
 from h3_kit.bench.residency import fitted, in_mode, plan
 from h3_kit.real_size import GIB, card, reference, shape, start
 from h3_kit.sampling import Job, conditioning, latent
@@ -68,6 +69,11 @@ def with_sparse_node(model):
     for index, block in enumerate(model.model.diffusion_model.blocks):
         clone.set_model_patch_replace(partial(lambda block, args, extra: args, block), "dit", "double_block", index)
     return clone
+
+
+@pytest.mark.parametrize(("rows", "gib"), BLOCK_GIB.items())
+def test_a_block_needs_what_others_measured_on_a_gpu(rows, gib):
+    assert block_bytes(rows) == pytest.approx(gib * GIB, rel=0.002)
 
 
 def test_a_lean_attention_of_another_pack_is_tried_and_named_as_the_peak(real, shown):
