@@ -11,4 +11,5 @@ FORECAST_CLAIM, HOLD_CLAIM = 4, 2
 
 VERY_CLOSE_DB, CLOSE_DB = 30.0, 20.0  # the least for each wording: an error of 3% of the latent, and one of 10%
 LEVEL_DB = 1.0  # two runs within this of each other count as equally close, as in the caches' benchmarks
+CLEAR_RATIO = 1.1  # one run's seconds or bytes over another's, below which the verdict claims no difference
 CHARTED_VALUES = 2**16  # kept of each stream and step: whole estimates of a long clip would take gigabytes

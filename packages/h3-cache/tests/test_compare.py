@@ -1,12 +1,16 @@
 import math
+import re
 import sys
+import time
 from dataclasses import replace
 
 import pytest
 import torch
 
-from h3_cache.compare.verdict import Result, verdict
-from h3_kit import host, sampling
+from h3_cache.compare.verdict import Patch, Result
+from h3_cache.compare.verdict import verdict as verdict_on
+from h3_common.model.attention import OVERRIDE_SLOT
+from h3_kit import foreign, host, miniature, sampling, weights
 from h3_kit.sampling import Clip, sample, sample_counted
 from h3_kit.survival import SHORT
 
@@ -132,7 +136,11 @@ def test_a_nan_run_is_explained(model, broken):
 
 
 def result(steps, picture, sound, seconds=10.0):
-    return Result(steps, seconds, (picture, sound), (True, True))
+    return Result(steps, seconds, (picture, sound), (True, True), steps)
+
+
+def verdict(*runs, patch=Patch.OTHER):
+    return verdict_on(*runs, patch, "H3 Cache Compare")
 
 
 @pytest.mark.parametrize(
@@ -140,10 +148,10 @@ def result(steps, picture, sound, seconds=10.0):
     [
         (result(12, 25, 20), 12, "Sound: better than 12 plain steps (22.0 against 20.0 dB).", "Keep the patch"),
         (result(12, 25, 22.5), 12, "Sound: level with 12 plain steps", "Keep the patch"),
-        (result(12, 25, 26), 12, "Sound: worse than 12 plain steps", "If the sound matters more, remove the patch"),
-        (result(12, 35, 22), 12, "Picture: level with", "Remove the patch and set steps to 12"),
-        (None, 12, "very close to stock (35.0 dB). Sound: close", "Set fewer_steps to true to see if 12 plain steps"),
-        (None, 20, "Picture: very close", "no shorter run to compare"),
+        (result(12, 25, 26), 12, "Sound: worse than 12 plain steps", "If the sound matters more, remove the speed-up"),
+        (result(12, 35, 22), 12, "Picture: level with", "Remove the speed-up and set steps to 12"),
+        (None, 12, "very close to stock (35.0 dB). Sound: close", "12 plain steps would do as well, set fewer"),
+        (None, 20, "Picture: very close", "The patched run was"),
         (Result(12, 1, (-math.inf,) * 2, (False,) * 2), 12, "Picture: very close", "12 plain steps came out as NaN"),
     ],
 )
@@ -151,8 +159,8 @@ def test_the_verdict_follows_the_figures(fewer, same_cost, findings, advice):
     first, second = verdict(result(20, math.inf, math.inf, 16.0), result(20, 35, 22), fewer, same_cost)
     assert findings in first
     assert advice in second
-    assert ("Set fewer_steps" in second) == (fewer is None and same_cost < 20)
-    assert "emove the patch" in second or "1.6× as fast" in second
+    assert ("set fewer_steps" in second) == (fewer is None and same_cost < 20)
+    assert "emove the speed-up" in second or "1.6× as fast" in second
 
 
 def test_swapped_models_are_named(model, cached):
@@ -160,10 +168,114 @@ def test_swapped_models_are_named(model, cached):
     assert "If the cache feeds stock_model, swap the two model inputs." in advice
 
 
-@pytest.mark.parametrize(("seconds", "advice"), [(10.0, "Check that it feeds patched_model"), (5.0, "2.0× as fast")])
-def test_an_equal_clip_casts_doubt_on_the_wiring_only_if_no_time_was_saved(seconds, advice):
+@pytest.mark.parametrize("seconds", [5.0, 9.0, 10.0, 20.0])
+@pytest.mark.parametrize(
+    ("patch", "advice"),
+    [
+        (Patch.NONE, "Both inputs have"),
+        (Patch.CACHE, "The cache skipped nothing"),
+        (Patch.OTHER, "The patch changed no"),
+    ],
+)
+def test_the_same_work_and_clip_are_no_gain_whatever_the_clock_says(seconds, patch, advice):
     stock = result(20, math.inf, math.inf)
-    assert advice in verdict(stock, stock._replace(seconds=seconds), None, 20)[1]
+    said = verdict(stock, stock._replace(seconds=seconds), None, 20, patch=patch)[1]
+    assert said.startswith(advice)
+    assert "×" not in said
+
+
+def test_a_cache_that_skipped_nothing_is_not_blamed_on_the_wiring(model, cached):
+    first, second, *_ = compare(model, cached(model), replace(SHORT, steps=3)).result[2].splitlines()
+    assert first == "Picture: the same as stock. Sound: the same as stock."
+    assert second.startswith("The cache skipped nothing")
+
+
+def low_vram(model):
+    return host.pack_node("h3-attn-chunk", "H3PacksLowVRAM").execute(model, "low_vram", 256).result[0]
+
+
+LARGE = replace(SHORT, steps=2, shape=sampling.Shape(7, 24, 24, 37))
+
+
+def test_low_vram_is_judged_by_its_memory(model):
+    report = compare(model, low_vram(model), LARGE).result[2]
+    assert "of memory in place of" in report.splitlines()[1]
+    assert row(report, "patched")[1] == "2"
+    assert re.search(r"^- Peak memory, patched: planned \S+ \w+ in low_vram with chunk_tokens 256", report, re.M)
+
+
+@pytest.mark.card
+def test_the_peak_is_measured_on_a_card_and_a_stock_run_that_does_not_fit_is_a_finding(card):
+    model = weights.load(miniature.checkpoint())
+    job = replace(LARGE, steps=1)
+    report = compare(model, low_vram(model), job).result[2]
+    stock, patched = (float(peak) * 2**20 for peak in re.findall(r"measured (\S+) MiB", report))
+    assert patched < stock
+    assert "- Device: Pretend card (capability 8.6)" in report
+    with card.having(usable=card.used + (stock + patched) / 2):
+        _, latent, report, chart = compare(model, low_vram(model), job).result
+    assert report.startswith("The stock run ran out of memory, and the patched run fits.")
+    assert "| stock" not in report
+    assert all(stream.isfinite().all() for stream in (chart, *latent["samples"].unbind()))
+
+
+def test_cheaper_attention_has_to_beat_the_plain_steps_that_take_as_long(model, monkeypatch):
+    """On a clock that only attention moves, and that the patched model's attention moves half as far."""
+    now = [0.0]
+
+    def attention(cost, inner):
+        def attend(*args, **kwargs):
+            now[0] += cost
+            return inner(*args, **kwargs)
+
+        clone = model.clone()
+        clone.model_options["transformer_options"][OVERRIDE_SLOT] = attend
+        return clone
+
+    softened = foreign.attention_override(model).model_options["transformer_options"][OVERRIDE_SLOT]
+    stock, patched = attention(2, lambda func, *args, **kwargs: func(*args, **kwargs)), attention(1, softened)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    report = compare(stock, patched, replace(SHORT, steps=4)).result[2]
+    assert row(report, "patched")[1] == "4"
+    assert row(report, "fewer steps")[:3] == ["2", "2", row(report, "patched")[2]]
+
+
+def test_the_report_names_the_attention_mode_and_other_patches_but_no_path_or_prompt(model):
+    base = foreign.block_replacement(foreign.lora(model))
+    strict = host.pack_node("h3-strict-backend", "H3PacksStrictAttention")
+    patched = strict.execute(base, mode="sub_quad").result[0]
+    report = compare(base, patched, replace(SHORT, steps=2), fewer_steps=False).result[2]
+    assert row(report, "patched")[1] == "2"
+    assert re.search(r"on patched: h3-strict-backend \(.*mode=sub_quad.*a LoRA .* weights; .*steer", report)
+    assert f"torch {torch.__version__}" in report
+    assert not re.search(rf"[/\\]|safetensors|\b{SHORT.prompt.colour}\b", report)
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args, **kwargs):
+        return self.inner(*args, **kwargs)
+
+
+@pytest.mark.parametrize("path", ["condition_proj", "blocks.1"])
+def test_a_model_that_another_pack_has_wrapped_is_compared_all_the_same(model, path):
+    job = replace(SHORT, steps=2)
+    wrapped = weights.load(miniature.checkpoint())
+    net = wrapped.model.diffusion_model
+    net.set_submodule(path, Wrapped(net.get_submodule(path)))
+    report = compare(model, model, job, stock_model=wrapped, patched_model=wrapped.clone()).result[2]
+    assert row(report, "patched")[1::2] == ["2", "same"]
+
+
+def test_a_model_without_sound_is_judged_by_its_picture():
+    """As the image model of later hosts."""
+    stock = Result(8, 10.0, [math.inf], [True], 8)
+    patched, fewer = Result(8, 5.0, [30.0], [True], 6), Result(6, 5.0, [20.0], [True], 6)
+    assert verdict(stock, patched, fewer, 6)[0] == "Picture: better than 6 plain steps (30.0 against 20.0 dB)."
+    assert verdict(stock, patched, None, 6)[0] == "Picture: very close to stock (30.0 dB)."
 
 
 def test_a_missing_matplotlib_is_named_before_anything_is_sampled(model, monkeypatch):

@@ -39,7 +39,7 @@ def draw(comparison: Comparison) -> Tensor:
         error = 100 * float((estimate.float() - truth).norm() / truth.float().norm())
         return max(error, _LEAST_ERROR) if math.isfinite(error) else math.nan
 
-    for index, (stream, colour) in enumerate(zip(STREAM_WORDS, _COLOURS, strict=True)):
+    for index, (stream, colour) in enumerate(zip(STREAM_WORDS[: len(patched.streams)], _COLOURS, strict=False)):
         errors = [percent(patched.estimates[step][index], stock.estimates[step][index]) for step in steps]
         axes.plot([step + 1 for step in steps], errors, "o-", color=colour, markersize=4, label=stream)
         if comparison.fewer is not None:
@@ -47,14 +47,15 @@ def draw(comparison: Comparison) -> Tensor:
             axes.axhline(final, color=colour, linestyle=":", label=f"{stream} of {comparison.fewer.steps} plain steps")
     shaded = 0
     for step in steps:
-        share = 1 - patched.blocks_by_step[step] / max(stock.blocks_by_step[step], 1)
+        share = 1 - patched.blocks_by_step[step] / stock.blocks_by_step[step] if stock.blocks_by_step[step] else 0
         if share > 0:
             label = None if shaded else "skipped"
             axes.axvspan(step + 0.6, step + 1.4, color="0.5", alpha=0.08 + 0.17 * share, linewidth=0, label=label)
             shaded += 1
     if not any(np.isfinite(line.get_ydata()).any() for line in axes.lines):  # a log scale needs a value to range over
+        why = "Every step came out as NaN" if stock.latent else "The stock run ran out of memory"
         axes.set_ylim(_LEAST_ERROR, 100)
-        axes.text(0.5, 0.5, "Every step came out as NaN", ha="center", transform=axes.transAxes)
+        axes.text(0.5, 0.5, why, ha="center", transform=axes.transAxes)
     axes.set(yscale="log", xlabel="step", ylabel="difference from stock, %")
     axes.set_title("The patched clip at each step: lower is closer to stock", fontsize="medium")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -1,7 +1,6 @@
-"""The runs of one comparison, and the report on them."""
+"""The runs of one comparison."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +9,12 @@ from torch import Tensor
 
 from .._common import host
 from .._common.host.guider import progress_bar
+from .._common.model.attention import OVERRIDE_SLOT
 from .._common.model.fidelity import decibels
 from .._common.node.report import Reporter
-from .._common.run.declarations import declared
 from .inputs import check_inputs
 from .trial import Task, Trial, run_trial
-from .verdict import Result, verdict
+from .verdict import Result
 
 
 @dataclass(frozen=True)
@@ -23,12 +22,14 @@ class Comparison:
     stock: Trial
     patched: Trial
     fewer: Trial | None  # the stock model at the patched run's cost
-    same_cost: int  # the number of plain steps that take the patched run's work
+    same_cost: int  # the number of plain steps that cost what the patched run did
 
     def result(self, trial: Trial) -> Result:
-        closeness = [decibels(ours, theirs) for ours, theirs in zip(self.stock.streams, trial.streams, strict=True)]
-        finite = [bool(stream.isfinite().all()) for stream in trial.streams]
-        return Result(trial.steps, trial.seconds, closeness, finite)
+        streams, reference, reading = trial.streams, self.stock.streams, trial.reading
+        closeness = [decibels(reference[i], stream) if reference else -math.inf for i, stream in enumerate(streams)]
+        finite = [bool(stream.isfinite().all()) for stream in streams]
+        memory = reading.planned_bytes, reading.peak_bytes
+        return Result(trial.steps, reading.seconds, closeness, finite, trial.evaluations, *memory)
 
 
 def resample(sigmas: Tensor, steps: int, shift: float) -> Tensor:
@@ -43,70 +44,28 @@ def compare(stock: Any, patched: Any, task: Task, sigmas: Tensor, fewer_steps: b
     steps = len(sigmas) - 1
     progress = progress_bar(1 + steps * (3 if fewer_steps else 2))
 
-    def trial(model: Any, schedule: Tensor) -> Trial:
-        return run_trial(model, task, schedule, reporter, lambda: progress.update(1))
+    def trial(model: Any, schedule: Tensor, may_not_fit: bool = False) -> Trial:
+        return run_trial(model, task, schedule, reporter, lambda: progress.update(1), may_not_fit)
 
-    trial(stock, sigmas[:2])  # Dynamic VRAM loads weights during the first step, which must not count against stock
-    plain, cached = trial(stock, sigmas), trial(patched, sigmas)
-    same_cost = max(1, round(steps * cached.blocks / max(plain.blocks, 1)))
+    # Dynamic VRAM loads weights during the first step, which must not count against stock.
+    warm_up = trial(stock, sigmas[:2], may_not_fit=True)
+    plain = trial(stock, sigmas, may_not_fit=True) if warm_up.latent else warm_up
+    judged = trial(patched, sigmas)
+    same_cost = max(1, round(steps * _share_of_cost(plain, judged, _attention(stock) != _attention(patched))))
     shift, _ = host.model.sigma_shifts(stock.model.diffusion_model, stock.model_options["transformer_options"])
     fewer = trial(stock, resample(sigmas, same_cost, shift)) if fewer_steps and same_cost < steps else None
     progress.update_absolute(progress.total)
-    return Comparison(plain, cached, fewer, same_cost)
+    return Comparison(plain, judged, fewer, same_cost)
 
 
-def describe(comparison: Comparison, stock: Any, patched: Any, task: Task) -> str:
-    """The verdict, and then the figures. It reads as it is on the node, and as Markdown in a bug report."""
-    reference = comparison.stock
-    trials = {"stock": reference, "patched": comparison.patched, "fewer steps": comparison.fewer}
-    results = {name: comparison.result(trial) for name, trial in trials.items() if trial is not None}
-    lines = verdict(results["stock"], results["patched"], results.get("fewer steps"), comparison.same_cost)
-    lines += ["", "| Run | Steps | Work | Seconds | Picture dB | Sound dB |", "|---|---|---|---|---|---|"]
-    for name, trial in trials.items():
-        if trial is not None:
-            cells = " | ".join(_cells(results[name], results["stock"]))
-            lines.append(f"| {name} | {trial.steps} | {trial.evaluations:.4g} | {trial.seconds:.1f} | {cells} |")
-    net = stock.model.diffusion_model
-    video, audio = reference.streams
-    function = getattr(task.sampler, "sampler_function", type(task.sampler))
-    sampler = getattr(function, "__name__", "custom").removeprefix("sample_")
-    return "\n".join(
-        [
-            *lines,
-            "",
-            "- Work: passes through the whole model. With CFG each condition counts.",
-            "- dB: signal-to-error ratio of the final latent against stock. Each 6 dB more halves the error.",
-            f"- Sampling: {sampler}, seed {task.noise.seed}, cfg {task.cfg:g}, video latent "
-            f"{'×'.join(map(str, video.shape[2:]))}, {audio.shape[-1]} audio ticks",
-            f"- Model: {len(net.blocks)} blocks, hidden {net.hidden_size}, {stock.model.get_dtype_inference()}",
-            f"- h3-packs on the stock model: {_packs(stock)}",
-            f"- h3-packs on the patched model: {_packs(patched)}",
-            f"- On: {_device_name(stock.load_device)}, ComfyUI {host.installed.comfyui_version()}, "
-            f"torch {torch.__version__}",
-        ]
-    )
+def _share_of_cost(stock: Trial, patched: Trial, other_attention: bool) -> float:
+    """By the blocks that ran, which is free of a clock's noise. Only the clock shows what cheaper attention saves."""
+    if stock.latent is None:
+        return 1.0
+    if other_attention and not all(map(torch.equal, stock.streams, patched.streams)):
+        return min(1.0, patched.reading.seconds / stock.reading.seconds)
+    return patched.blocks / stock.blocks if stock.blocks and patched.blocks else 1.0
 
 
-def _cells(result: Result, stock: Result) -> list[str]:
-    """The table's dB for each stream. There is none against a stock run that is NaN, or that is all zeros."""
-
-    def cell(closeness: float, finite: bool) -> str:
-        if not finite:
-            return "NaN"
-        if result is stock or closeness == -math.inf:
-            return "–"
-        return "same" if closeness == math.inf else f"{closeness:.1f}"
-
-    return [cell(*pair) for pair in zip(result.decibels, result.finite, strict=True)]
-
-
-def _packs(model: Any) -> str:
-    def settings(declares: Mapping[str, Any]) -> str:
-        plain = {key: value for key, value in declares.items() if isinstance(value, str | int | float)}
-        return ", ".join(f"{key}={value}" for key, value in plain.items() if key != "protocol")
-
-    return "; ".join(f"{pack} ({settings(theirs)})" for pack, theirs in declared(model.model_options).items()) or "none"
-
-
-def _device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+def _attention(model: Any) -> tuple[Any, bool]:
+    return model.model_options["transformer_options"].get(OVERRIDE_SLOT), host.patches.has_sparse_node(model)

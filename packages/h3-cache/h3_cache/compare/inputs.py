@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .._common import host
 from .._common.model.detect import require_h3
 from .._common.node.inputs import require_range
-from .trial import Task
+from .trial import Task, streams_of
 
 
 def check_inputs(title: str, stock: Any, patched: Any, task: Task, sigmas: Any, fewer_steps: Any) -> None:
@@ -25,28 +26,28 @@ def check_inputs(title: str, stock: Any, patched: Any, task: Task, sigmas: Any, 
     require_range("cfg", task.cfg, 0, 100)
     if len(sigmas) < 2:
         raise ValueError(f"{title} needs at least one step, but sigmas holds none. Check the scheduler.")
-    if not _holds_video_and_audio(task.latent):
+    if not _is_latent_of(net, task.latent):
         raise ValueError(
-            f"{title}: latent_image needs an H3 latent with video and audio, as EmptyMiniMaxH3LatentAV makes."
+            f"{title}: latent_image needs an H3 latent for this model. For video, EmptyMiniMaxH3LatentAV makes one."
         )
     if task.cfg != 1 and task.negative is None:
         raise ValueError(f"cfg is {task.cfg}, which needs a negative conditioning. Connect one, or set cfg to 1.")
 
+    widths = host.patches.text_widths(stock)
     conditionings = {"positive": task.positive} | ({} if task.negative is None else {"negative": task.negative})
     for name, conditioning in conditionings.items():
         require(name, conditioning, _is_conditioning(conditioning), "a CONDITIONING, as MiniMaxH3ImageToVideo makes")
         for embedding, _ in conditioning:
-            # The model also takes text that has already been projected to its own width.
-            if embedding.shape[-1] not in (net.condition_proj.in_features, net.hidden_size):
+            if widths and embedding.shape[-1] not in widths:
                 raise ValueError(
                     f"{title}: {name} comes from another model's text encoder: it is {embedding.shape[-1]} wide, and "
-                    f"this model takes {net.condition_proj.in_features}. Encode the prompt with H3's text encoder."
+                    f"this model takes {widths[0]}. Encode the prompt with H3's text encoder."
                 )
 
 
-def _holds_video_and_audio(latent: Any) -> bool:
+def _is_latent_of(net: Any, latent: Any) -> bool:
     samples = latent.get("samples") if isinstance(latent, dict) else None
-    return samples is not None and getattr(samples, "is_nested", False) and len(samples.unbind()) == 2
+    return hasattr(samples, "is_nested") and len(streams_of(samples)) == (2 if net.audio_latents_dim else 1)
 
 
 def _is_conditioning(value: Any) -> bool:

@@ -3,12 +3,14 @@
 from typing import Any
 
 from comfy_api.latest import io, ui
+from comfy_execution.graph_utils import ExecutionBlocker
 from torch import Tensor
 
 from .._common.node.report import Reporter
 from .._common.node.schema import reporting_schema
 from .chart import draw, require_matplotlib
-from .comparison import compare, describe
+from .comparison import compare
+from .report import describe
 from .trial import Task
 
 
@@ -18,9 +20,9 @@ class H3PacksCacheCompare(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksCacheCompare",
             display_name="H3 Cache Compare",
-            search_aliases=["compare", "benchmark", "quality", "report"],
+            search_aliases=["benchmark", "quality", "report"],
             description="Samples one seed with a stock and a patched H3 model, and reports what the patch saved and "
-            "how far picture and sound moved. Works with any pack's cache.",
+            "how far picture and sound moved. Works with any pack's cache, attention or memory saver.",
             inputs=[
                 io.Model.Input("stock_model", tooltip="The model before the patch that you want to judge."),
                 io.Model.Input("patched_model", tooltip="The same model after it."),
@@ -33,7 +35,7 @@ class H3PacksCacheCompare(io.ComfyNode):
                     "fewer_steps",
                     default=True,
                     tooltip="Also sample the stock model with fewer steps, at the patched run's cost. "
-                    "A cache is only worth using if it beats that. Turn it off to save that third run.",
+                    "A speed-up is only worth using if it beats that. Turn it off to save that third run.",
                 ),
                 io.Conditioning.Input("negative", optional=True),
                 io.Float.Input(
@@ -72,7 +74,8 @@ class H3PacksCacheCompare(io.ComfyNode):
         reporter, task = Reporter.for_node(cls), Task(noise, positive, sampler, latent_image, negative, cfg)
         require_matplotlib(reporter.title)
         comparison = compare(stock_model, patched_model, task, sigmas, fewer_steps, reporter)
-        report, chart = describe(comparison, stock_model, patched_model, task), draw(comparison)
+        report, chart = describe(comparison, stock_model, patched_model, task, reporter.title), draw(comparison)
         reporter.show(report)
         shown = ui.PreviewImage(chart).as_dict() | ui.PreviewText(report).as_dict()
-        return io.NodeOutput(comparison.stock.latent, comparison.patched.latent, report, chart, ui=shown)
+        stock_latent = comparison.stock.latent or ExecutionBlocker(None)  # then what it feeds is quietly left out
+        return io.NodeOutput(stock_latent, comparison.patched.latent, report, chart, ui=shown)
