@@ -14,10 +14,11 @@ function nodesBelow(node) {
 /** How tall `node` can be before it reaches another. */
 export const roomFor = (node) => Math.min(...nodesBelow(node).map(top)) - node.pos[1];
 
-/** If `node` covers others, move them down, and with them all that lies lower, so that nothing else gets covered. */
+/** If `node` covers others, move them down, and with them all that lies below them, so that nothing gets covered. */
 export function pushDown(node) {
-  const highest = Math.min(...nodesBelow(node).map(top));
-  if (highest >= bottom(node)) return;
-  const shift = bottom(node) + GAP - highest;
-  for (const other of node.graph.nodes) if (top(other) >= highest) other.pos = [other.pos[0], other.pos[1] + shift];
+  const moved = new Set(nodesBelow(node));
+  const overlap = bottom(node) - Math.min(...[...moved].map(top));
+  if (overlap <= 0) return;
+  for (const other of moved) nodesBelow(other).forEach((lower) => moved.add(lower));
+  for (const other of moved) other.pos = [other.pos[0], other.pos[1] + overlap + GAP];
 }
