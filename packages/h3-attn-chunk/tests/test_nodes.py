@@ -206,6 +206,7 @@ def test_running_out_of_memory_at_the_least_setting_says_that_none_is_better(sma
         ("normal", None, "set memory_mode to low_vram"),
         ("low_vram", None, "Nothing to change."),
         ("low_vram", foreign.replaced_attention, "H3 Strict Attention"),
+        ("low_vram", foreign.own_attention, "Nothing to change here."),
         ("low_vram", foreign.control_block, "could not be split or counted"),
     ],
 )

@@ -29,7 +29,7 @@ def advice(
         return f"{happened} No other setting would need less. {_shorter(sizes, mode, chunk_tokens, costs, room)}"
     fitting = [setting for setting, peak in better.items() if tuning.ADVICE_MARGIN * peak < room]
     best = fitting[0] if fitting else min(better, key=better.__getitem__)
-    changes = Advice(settings.node, "needs less", {settings.mode_input: best[0], "chunk_tokens": best[1]}, better[best])
+    changes = Advice(settings.node, "lower peak", {settings.mode_input: best[0], "chunk_tokens": best[1]}, better[best])
     named, how = f"Mode {best[0]} with chunk_tokens {best[1]}", f"On {settings.node}, {changes.give()}."
     if fitting:
         return f"{happened} {named} would fit: it needs about {size(better[best])}. {how}"

@@ -25,10 +25,14 @@ class Notes:
         self._state, self._reporter = state, reporter
         self._blocks: dict[tuple[str, str], set[int]] = {}
         self.findings = Findings()
+        self.first_obstacle: str | None = None
         self.replaced_attention: Replaced | None = None
 
     def add(self, cost: Cost, part: str, index: int | None, why: str) -> None:
+        """With no `cost`, it is only named."""
         self.findings.costs |= cost
+        if cost and self.first_obstacle is None:
+            self.first_obstacle = f"{part}: {why}"
         if (part, why) not in self._blocks:
             self._reporter.warn(f"Running stock, which may need more memory: {part}: {why}.")
         elif index is None or index in self._blocks[part, why]:

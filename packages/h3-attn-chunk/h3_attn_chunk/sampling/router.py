@@ -56,7 +56,9 @@ class BlockRouter:
         self.state["streamed_blocks"] += 1
         chunked = ChunkedBlock(self._setup(index, args), block, args)
         if (given := args.get("attention")) is not None:
-            self.notes.add(Cost.OWN_ATTENTION, "attention", index, f"it is given {owner(given)}")
+            # It is no obstacle to mend: the host's sparse node does this, for checkpoints that may depend on it.
+            self.notes.findings.costs |= Cost.OWN_ATTENTION
+            self.notes.add(Cost.NONE, "attention", index, f"it is given {owner(given)}")
             return chunked.run_with(given)
         if self._attention_obstacle(block, index, changes) or self._kernel_obstacle(
             index, block.attn, args["img"], args["transformer_options"]

@@ -49,7 +49,7 @@ def next_step(settings: Settings, state: State, sizes: Sizes, notes: Notes, in_f
         if settings.mode == AUTO:
             return "Nothing to change: there was enough memory. It will save more when a clip needs that."
         return f"To save more memory, {_to_low_vram(settings)}."
-    found = [*state["recovered"], attention_at_the_peak(state, sizes, notes, in_fp16) or _whole_parts(state)]
+    found = [*state["recovered"], attention_at_the_peak(state, sizes, notes, in_fp16) or _whole_parts(state, notes)]
     return " ".join(filter(None, found)) or "Nothing to change."
 
 
@@ -62,23 +62,25 @@ def attention_at_the_peak(state: State, sizes: Sizes, notes: Notes, in_fp16: boo
     costs = notes.findings.costs & ~(Cost.OWN_ATTENTION | (Cost.OWN_BLOCK if replaced.with_block else Cost.NONE))
     bare = replace(sizes, own_attention=0, own_block=sizes.own_block and not replaced.with_block)
     without = math.ceil(ALLOWANCE * peak_bytes(bare, state["mode"], state["chunk_tokens"], costs))
-    removal = Advice(f"the node that sets {replaced.owner}", "needs less", amount=without, action="remove")
+    removal = Advice(f"the node that sets {replaced.owner}", "lower peak", amount=without, action="remove")
     return (
         f"Another pack's attention is the peak. To need about {size(without)}, {removal.give()}. "
         "If it is there for Sage, H3 Strict Attention runs that with the full saving."
     )
 
 
-def _whole_parts(state: State) -> str | None:
+def _whole_parts(state: State, notes: Notes) -> str | None:
     if any(part.endswith(UPDATE) for part in state["stock_parts"]):
         return f"This ComfyUI runs the model in a way that this node does not know, so it saved less. {UPDATE}."
+    if notes.first_obstacle:
+        return f"The clip is right, but less was saved, as a part had to run whole ({notes.first_obstacle})."
     if state["stock_parts"]:
-        return f"The clip is right, but some parts could not be split or counted, first {state['stock_parts'][0]}."
+        return "Nothing to change here. Parts that could not be split or counted may take more: see the details."
     return None
 
 
 def _to_low_vram(settings: Settings) -> str:
-    return Advice(settings.node or "", "needs less", {settings.mode_input: LOW}).give()
+    return Advice(settings.node or "", "lower peak", {settings.mode_input: LOW}).give()
 
 
 def _what_happened(state: dict[str, Any]) -> str:
