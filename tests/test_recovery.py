@@ -135,29 +135,25 @@ def place_of_the_allocation():
     ],
     ids=["Strict Attention and a bypass LoRA", "Dynamic VRAM and a LoRA", "the same with no weight resident"],
 )
-def test_an_error_in_each_function_that_allocates(card, forget, patch, resident):
-    model, job = patch(small()), replace(SHORT, steps=1)
+@pytest.mark.parametrize("attempt", [1, 2], ids=["in a whole block", "in a chunked one"])
+def test_an_error_in_each_function_that_allocates(card, forget, patch, resident, attempt):
+    model, job, places = patch(small()), replace(SHORT, steps=1), {}
 
     def run(chosen):
+        """The attempts before `attempt` fail at once."""
         forget()
-        with (
-            nullcontext((model, None)) if resident is None else prefetch.dynamic_vram(model, resident) as (
-                loaded,
-                trace,
-            )
-        ):
-            failures = Failures(card, chosen)
+        loading = nullcontext((model, None)) if resident is None else prefetch.dynamic_vram(model, resident)
+        with loading as (loaded, trace):
+            failures = Failures(card, lambda call, n: call < attempt or (call == attempt and chosen(n)))
             clip = sample(low_vram(failures.on(loaded)), job)
-            assert trace is None or trace.pins == 0
             assert not any(hasattr(module, "_prefetch") for module in model.model.modules())
-        return clip, failures.count
+        return clip, failures.count, trace.pins if trace else 0
 
-    places = {}
-    expected, _ = run(lambda _, allocation: not places.setdefault(place_of_the_allocation(), allocation))
+    expected, *_ = run(lambda allocation: not places.setdefault(place_of_the_allocation(), allocation))
     assert len(places) > 10
     for place, failing in places.items():
-        clip, count = run(lambda *at, failing=failing: at == (1, failing))
-        assert count == 1 and min(clip.decibels_from(expected)) >= 100, place
+        clip, count, pins = run(failing.__eq__)
+        assert (count, pins, min(clip.decibels_from(expected)) >= 100) == (attempt, 0, True), place
 
 
 CACHES = {

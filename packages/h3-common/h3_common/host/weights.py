@@ -167,12 +167,12 @@ def _cast(module: Any, like: Tensor, fused: bool) -> Iterator[dict[str, Any]]:
     weight, bias, lease = ops.cast_bias_weight(
         module, device=like.device, bias_dtype=like.dtype, offloadable=True, **how
     )
-    if lease[0] is not None:
-        # It came on an offload CUDA stream, into a buffer which a later cast will overwrite.
-        weight, bias = weight.clone(), None if bias is None else bias.clone()
-        ops.uncast_bias_weight(module, weight, bias, lease)
-        lease = None
     try:
+        if lease[0] is not None:
+            # It came on an offload CUDA stream, into a buffer which a later cast will overwrite.
+            weight, bias = weight.clone(), None if bias is None else bias.clone()
+            ops.uncast_bias_weight(module, weight, bias, lease)
+            lease = None
         if taken is Path.QUANTISED_KERNEL:
             weight = weight.to(dtype=like.dtype)
         elif taken is Path.FLOAT and layouts.needs_quantised_input(weight):
