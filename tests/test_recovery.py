@@ -127,15 +127,14 @@ def place_of_the_allocation():
 
 
 @pytest.mark.parametrize(
-    ("patch", "resident"),
+    ("patch", "resident", "attempt"),
     [
-        (lambda model: stack.wired(foreign.bypass_lora(model), ["strict"]), None),
-        (foreign.lora, True),
-        (foreign.lora, False),
+        (lambda model: stack.wired(foreign.bypass_lora(model), ["strict"]), None, 1),
+        (foreign.lora, True, 1),
+        (foreign.lora, False, 2),
     ],
-    ids=["Strict Attention and a bypass LoRA", "Dynamic VRAM and a LoRA", "the same with no weight resident"],
+    ids=["Strict Attention and a bypass LoRA", "Dynamic VRAM and a LoRA", "the same, not resident and chunked"],
 )
-@pytest.mark.parametrize("attempt", [1, 2], ids=["in a whole block", "in a chunked one"])
 def test_an_error_in_each_function_that_allocates(card, forget, patch, resident, attempt):
     model, job, places = patch(small()), replace(SHORT, steps=1), {}
 

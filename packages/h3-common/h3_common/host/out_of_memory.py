@@ -28,10 +28,8 @@ def abandon_call(net: Any, error: BaseException) -> None:
         # A weight counts as resident before its LoRA is merged, so the merge may be missing or half done.
         if any(getattr(module, f"{name}_lowvram_function", None) for name in ("weight", "bias")):
             module._v_signature = None
-    failure: BaseException | None = error
-    while failure is not None:
-        traceback.clear_frames(failure.__traceback__)
-        failure = failure.__cause__
+    _end_open_casts(error)
+    traceback.clear_frames(error.__traceback__)
 
 
 def return_freed_memory() -> None:
@@ -73,6 +71,17 @@ def offload(device: torch.device, share: float) -> int:
             moved += int(patcher.partially_unload(patcher.offload_device, wanted - moved))
             patcher.apply_hooks(hooks)
     return moved
+
+
+def _end_open_casts(error: BaseException) -> None:
+    """A layer of 0.30 that fails leaves its weight pinned on the device. Only its frame still knows of that cast."""
+    import comfy.ops
+
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals is vars(comfy.ops) and "self" in frame.f_locals:
+            layer, lease = frame.f_locals["self"], frame.f_locals.get("offload_stream")
+            if isinstance(lease, tuple) and hasattr(layer, "_v"):
+                comfy.ops.uncast_bias_weight(layer, None, None, lease)
 
 
 def _offloadable(device: torch.device) -> list[Any]:
