@@ -19,6 +19,7 @@ SECTIONS = (
     "workflows",
     "attn_chunk",
     "strict",
+    "sparse",
     "residency",
     "stack",
 )

@@ -10,44 +10,62 @@ from ._common.model.detect import compute_dtype, require_h3
 from ._common.node.inputs import require_choice, require_range
 from ._common.node.report import Reporter
 from ._common.run.patch import patch_model
-from .choosing.fastest import FASTEST, FastestOverride, Override
-from .choosing.trial import Trial
+from .choosing.fastest import FASTEST, FastestOverride
 from .evidence.trials import Trials
 from .kernels.backends import BACKENDS, Unavailable
 from .kernels.needs import Lack
+from .kernels.override import one_must_go
 from .kernels.workspace import CallSize
+from .modes import MODES as MODES
+from .modes import Override
 from .sampling.run import EarlierRuns, verified
-
-MODES = (*BACKENDS, FASTEST)
+from .sparse.override import SparseOverride
+from .sparse.sol import SPARSE
+from .trial import Trial
 
 
 def apply_strict(
-    model: Any, mode: str, reporter: Reporter, earlier: EarlierRuns, max_error: float = tuning.DEFAULT_MAX_ERROR
+    model: Any,
+    mode: str,
+    reporter: Reporter,
+    earlier: EarlierRuns,
+    max_error: float = tuning.DEFAULT_MAX_ERROR,
+    max_sparse_error: float = tuning.DEFAULT_MAX_SPARSE_ERROR,
+    sparse_from_rows: int = tuning.DEFAULT_SPARSE_FROM_ROWS,
 ) -> Any:
     net = _require_the_hosts_h3(model, reporter.title)
     if other := override_owner(model.model_options["transformer_options"]):
         raise ValueError(
             f"{reporter.title} refuses a MODEL that already has an attention override, from {other}. "
-            "Remove the node that sets it, or this one."
+            f"{one_must_go(reporter.title)}"
         )
     require_choice("mode", mode, MODES)
     require_range("max_error", max_error, 0, 1)
+    require_range("max_sparse_error", max_sparse_error, 0, 1)
+    require_range("sparse_from_rows", sparse_from_rows, 0, tuning.MOST_ROWS, whole=True)
     trial = Trial(attention_of(net), compute_dtype(model), model.load_device)
-    override = _fastest(trial, max_error, earlier.trials) if mode == FASTEST else trial.proven(BACKENDS[mode])
-    modes = list(override.candidates) if isinstance(override, FastestOverride) else [mode]
+    override: Override
+    if mode in BACKENDS:
+        override, runnable = trial.proven(BACKENDS[mode]), mode
+    else:
+        if mode == SPARSE:
+            trial.require_sparse_kernel()
+        fastest = _fastest(trial, max_error, earlier.trials)
+        override = SparseOverride(fastest, max_sparse_error, sparse_from_rows) if mode == SPARSE else fastest
+        runnable = next(iter(fastest.candidates))
 
     clone = patch_model(
         model,
         "h3-strict-backend",
         reporter,
         partial(verified, override, reporter, earlier),
-        attention_mode=mode,
+        attention_mode=f"{mode} within {max_sparse_error:g} from {sparse_from_rows} rows" if mode == SPARSE else mode,
         attention_workspace=partial(_workspace, override),
         attention_builds_scores=False,  # The override keeps score matrices small by itself, and wants all queries.
     )
     options = clone.model_options["transformer_options"]
     options[OVERRIDE_SLOT] = override
-    trial.require_bound(override, modes[0], options)
+    trial.require_bound(override, runnable, options)
     return clone
 
 
@@ -73,7 +91,7 @@ def _fastest(trial: Trial, max_error: float, trials: Trials) -> FastestOverride:
     if not candidates:
         causes = "; ".join(f"{mode}: {lack.constraint}" for mode, lack in unavailable.items())
         raise Unavailable(FASTEST, Lack(f"no backend can run ({causes})", unavailable["pytorch"].way_out))
-    return FastestOverride(candidates, unavailable, max_error, trial.attn.heads, trials)
+    return FastestOverride(candidates, unavailable, max_error, trial.attn.heads, trials, trial.target)
 
 
 def _workspace(override: Override, **call: int) -> int:

@@ -24,9 +24,10 @@ def _kernels() -> Sequence[Home]:
 
 
 def _choosing() -> Sequence[Home]:
-    from .choosing import comparison, fastest, trial
+    from . import modes
+    from .choosing import comparison, fastest
 
-    return comparison, fastest, trial
+    return comparison, fastest, modes
 
 
 def _sampling() -> Sequence[Home]:
@@ -39,6 +40,6 @@ MOVED_MODULES: Mapping[Homes, Sequence[str]] = {
     _limits: ["limits"],
     _evidence: ["reference", "tally", "watch"],
     _kernels: ["backends", "needs", "override", "score_chunks", "workspace"],
-    _choosing: ["comparison", "fastest", "trial"],
+    _choosing: ["comparison", "fastest"],
     _sampling: ["audit", "finite", "receipt", "run"],
 }

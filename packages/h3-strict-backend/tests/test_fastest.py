@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from h3_common.model.rows import Rows
+from h3_common.run.declarations import declared
 from h3_kit import host, memory, weights
 from h3_kit.sampling import Shape, drawn, references, sample
 from h3_kit.survival import SHORT
@@ -27,6 +28,10 @@ pytestmark = pytest.mark.usefixtures("pack")
 
 def strict(model, mode="fastest", **more):
     return host.pack_node("h3-strict-backend", "H3PacksStrictAttention").execute(model, mode, **more).result[0]
+
+
+def out_of_memory(_):
+    raise torch.OutOfMemoryError("full")
 
 
 def chosen(receipt):
@@ -116,7 +121,7 @@ class TestTheChoice:
         race.faults = dict.fromkeys(STAND_INS, lambda answer: answer * 1.0015)
         with pytest.raises(RuntimeError, match=r"fastest is unavailable.*within max_error 0.001") as raised:
             sample(strict(model, max_error=0.001), JOB, pytest.fail)
-        sample(strict(model, max_error=float(re.search(r"Set max_error to ([\d.]+),", str(raised.value))[1])), JOB)
+        sample(strict(model, max_error=float(re.search(r"set max_error to ([\d.]+),", str(raised.value))[1])), JOB)
 
     def test_a_spoilt_latent_is_not_blamed_on_the_backends(self, model, pack):
         start = drawn(JOB.shape)
@@ -146,6 +151,20 @@ class TestLaterSegments:
         assert {mode for mode, _, _ in kernels.calls} == {"sage"}
         assert "chosen by an earlier segment's trial" in shown[-1]
         assert "\nflash: 6.00 s" in shown[-1]
+
+    def test_a_trial_that_ran_out_of_memory_is_not_kept(self, model, race, pack, shown):
+        patched = strict(model)
+        race.faults["sage"] = out_of_memory
+        sample(patched, JOB)
+        assert (chosen(shown[-1]), pack.nodes.EARLIER_RUNS.trials) == ("flash", {})
+        with pytest.raises(torch.OutOfMemoryError):  # A node that had dropped the backend would be cached.
+            strict(model)
+        race.faults = dict.fromkeys(STAND_INS, out_of_memory)
+        with pytest.raises(torch.OutOfMemoryError):
+            sample(patched, JOB)
+        race.faults = {}
+        sample(patched, JOB)
+        assert chosen(shown[-1]) == "sage"
 
     def test_another_type_has_its_own_trial(self, model, race, shown):
         sample(strict(model), JOB)
@@ -194,6 +213,36 @@ class TestLaterSegments:
         sample(patched, JOB)
         assert chosen(shown[-1]) == "sage"
         assert "less accurate than max_error allows" in shown[-1].splitlines()[1]
+
+    @pytest.mark.parametrize("chunked", [False, True])
+    def test_the_error_of_one_head_in_a_late_block_is_found(self, race, kernels, shown, chunked):
+        patched = strict(weights.random_model(weights.Widths(128, 16, 32, 192), 3), "sage")
+        if chunked:
+            patched = host.pack_node("h3-attn-chunk", "H3PacksLowVRAM").execute(patched, "low_vram", 256).result[0]
+        kernels.calls.clear()
+
+        def spoil(answer):
+            done = sum(q[1] for _, q, _ in kernels.calls) - answer.shape[1]
+            heads = torch.arange(done, done + answer.shape[1])
+            return answer * (1 + 0.36 * (heads == 16 + 7))[:, None, None]
+
+        race.faults["sage"] = spoil
+        sample(patched, replace(JOB, shape=Shape(4, 16, 16, 30)))
+        assert any("sage, of 3 blocks checked: picture 0.09, sound 0.09, in block 1" in text for text in shown)
+
+
+def test_the_plan_is_for_the_backend_that_runs(model, pack):
+    def workspace(patched):
+        declaration = declared(patched.model_options)["h3-strict-backend"]
+        return declaration["attention_workspace"](heads=4, queries=4000, keys=4000, head_dim=32, itemsize=4)
+
+    fastest = strict(model)
+    assert workspace(fastest) == workspace(strict(model, "pytorch")) < workspace(strict(model, "split"))
+    sample(fastest, JOB)
+    (trial,) = pack.nodes.EARLIER_RUNS.trials.values()
+    for found in trial.measurements:
+        found.seconds = 1 if found.mode == "split" else 2
+    assert workspace(fastest) == workspace(strict(model, "split"))
 
 
 class TestItsCost:

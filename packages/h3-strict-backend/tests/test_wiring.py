@@ -12,11 +12,12 @@ from comfy.ldm.minimax import model as h3
 from comfy.ldm.modules import attention
 
 from h3_common.model.attention import OVERRIDE_SLOT
-from h3_kit import foreign, host
-from h3_strict_backend.choosing.trial import Trial
+from h3_kit import foreign, host, weights
+from h3_kit.sampling import Job, sample
 from h3_strict_backend.kernels.backends import BACKENDS
 from h3_strict_backend.kernels.needs import Target
 from h3_strict_backend.kernels.override import StrictOverride
+from h3_strict_backend.trial import Trial
 
 UNAVAILABLE = "ck_int8 is unavailable in this ComfyUI runtime: "
 GPU = torch.device("cuda", 0)
@@ -229,3 +230,12 @@ class TestInt8ReachesKitchen:
         result = h3.optimized_attention(*containers, 2, skip_reshape=True, transformer_options=options)
         q, k, v = inputs
         assert torch.equal(result, ((q @ k.mT * 128**-0.5).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+
+def test_a_kernel_that_the_checkpoint_prefers_is_not_replaced_in_silence(shown):
+    model = weights.random_model(weights.SMALL, 1)
+    hint = model.model.diffusion_model.blocks[0].attn.comfy_attention = torch.nn.Module()  # as later hosts have it
+    for hint.function in (None, print):
+        sample(strict(model), Job(steps=1))
+        assert ("prefers its own attention kernel" in shown[-1].splitlines()[0]) == bool(hint.function)
+    assert "remove H3 Strict Attention" in shown[-1].splitlines()[1]

@@ -1,1 +1,1 @@
-"""The trials of the backends: when the node runs, and for the mode `fastest`."""
+"""The mode `fastest`: the backends' contest on a real block, and the choice that is held."""

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from .. import tuning
+from .._common.host.execution import is_out_of_memory
 from .._common.memory.limits import Span
 from ..evidence.reference import Reference
-from ..evidence.tally import TALLY_KEY, Tally
+from ..evidence.tally import TALLY_KEY, Tally, wait_for
 from ..evidence.trials import Comparison, Measurement
 from ..evidence.watch import FellBack
 from ..kernels.override import StrictOverride
@@ -43,7 +44,7 @@ class Contest:
         self._queries = self._inputs[0].shape[2]
 
     def run(self, max_error: float) -> Comparison:
-        _wait_for(self._inputs[-1])
+        wait_for(self._inputs[-1].device)
         started = time.perf_counter()
         queries = {one.mode: self._first_queries(one) for one in self._candidates}
         measured = self._measure(self._candidates, 1, queries, tuning.FIRST_CALLS)
@@ -55,7 +56,7 @@ class Contest:
             spent = tuning.FIRST_CALLS * sum(found.seconds * self._share(1, queries[found.mode]) for found in timed)
             seconds_left = tuning.TRIAL_BLOCKS * best - spent
             seconds_a_head = tuning.FINAL_CALLS * sum(accurate[one.mode] for one in close) / self._all_heads
-            # A winner with no rival is measured again only for its error, which needs no more than the sampled heads.
+            # A winner with no rival is measured again only for its error, which needs no more than a few heads.
             most = self._size.heads if len(close) > 1 else min(self._size.heads, tuning.SAMPLED_HEADS)
             affordable = (heads for heads in range(most, 1, -1) if heads * seconds_a_head <= seconds_left)
             heads = next((heads for heads in affordable if self._fits(close, heads)), 1)
@@ -101,10 +102,10 @@ class Contest:
                 found, keys = measured[one.mode], k.clone() if one.backend.overwrites_keys else k
                 (q, reference), share = samples[queries[one.mode]], self._share(heads, queries[one.mode])
                 try:
-                    _wait_for(keys)
+                    wait_for(keys.device)
                     started = time.perf_counter()
                     result = one(None, q, keys, v, heads, skip_reshape=True, transformer_options=options[one.mode])
-                    _wait_for(result)
+                    wait_for(result.device)
                     found.seconds = min(found.seconds, (time.perf_counter() - started) / share)
                     found.errors = found.errors or reference.errors(result)
                     del result
@@ -112,6 +113,7 @@ class Contest:
                     found.failure = f"it {error.what_happened}"
                 except Exception as error:  # noqa: BLE001  (whatever a kernel raises is the result of its trial)
                     found.failure = f"it failed with {type(error).__name__}: {error}"
+                    found.ran_out_of_memory = is_out_of_memory(error)
                 del keys
         return measured
 
@@ -125,8 +127,3 @@ def _window_start(streams: dict[str, Span], rows: int, of_rows: int) -> int:
 def _in_window(streams: dict[str, Span], start: int, rows: int) -> dict[str, Span]:
     """Where the streams lie among the `rows` rows that begin at `start`."""
     return {name: (max(0, first - start), min(rows, last - start)) for name, (first, last) in streams.items()}
-
-
-def _wait_for(tensor: Tensor) -> None:
-    """Reading one value waits for all work queued before it, on any kind of device."""
-    tensor[(0,) * tensor.ndim].item()

@@ -1,6 +1,8 @@
 """Attention by its definition, in fp32, for a sample of queries: what a kernel's answer is measured against."""
 
 import math
+import statistics
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +11,8 @@ from .. import tuning
 from .._common.memory.limits import Span, even_spans
 from .._common.model.rows import Rows
 
-Errors = dict[str, float]  # By stream, the norm of the difference as a share of the reference's.
+# A head's error is the norm of its difference from the reference, as a share of the reference's norm.
+Errors = dict[str, float]  # By stream, the root mean square of the heads' errors.
 
 
 def stream_spans(rows: Rows | None, queries: int, keys: int) -> dict[str, Span]:
@@ -24,25 +27,31 @@ def worst(errors: Errors) -> float:
     return max(math.inf if math.isnan(error) else error for error in errors.values())
 
 
+def root_mean(squared: Mapping[str, Sequence[float]]) -> Errors:
+    """From the heads' squared errors."""
+    return {stream: math.sqrt(statistics.fmean(errors)) for stream, errors in squared.items()}
+
+
 class Reference:
     """It holds none of q, k and v, so a kernel may free or overwrite them."""
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, streams: dict[str, Span]) -> None:
-        """q, k and v are `[1, heads, rows, head_dim]`. The last head and the last row, which overflow first, count."""
-        self._heads, self._head_dim = _spread((0, q.shape[1]), tuning.SAMPLED_HEADS), q.shape[-1]
+        """q, k and v are `[1, heads, rows, head_dim]`. The last row, which overflows first, is in the sample."""
         self._rows = {name: _spread((a, b), tuning.SAMPLED_QUERIES) for name, (a, b) in streams.items() if a < b}
-        rows = [row for sampled in self._rows.values() for row in sampled]
-        answers = torch.stack([_attend(q[0, head, rows], k[0, head], v[0, head]) for head in self._heads], dim=1)
-        self._answers = answers.split([len(sampled) for sampled in self._rows.values()])
+        answers = _attend(q[0][:, [row for sampled in self._rows.values() for row in sampled]], k[0], v[0])
+        self._answers = answers.transpose(0, 1).split([len(sampled) for sampled in self._rows.values()])
         self.finite = bool(answers.isfinite().all())
 
     def errors(self, result: Tensor) -> Errors:
         """Of a kernel's `[1, rows, heads × head_dim]`."""
-        by_head = result[0].unflatten(1, (-1, self._head_dim))
+        return root_mean(self.squared_errors(result))
+
+    def squared_errors(self, result: Tensor) -> dict[str, list[float]]:
+        """The same for each head."""
         errors = {}
         for (name, rows), expected in zip(self._rows.items(), self._answers, strict=True):
-            got = torch.stack([by_head[rows, head] for head in self._heads], dim=1).float()
-            errors[name] = float((got - expected).norm() / expected.norm().clamp_min(torch.finfo().tiny))
+            missed = (result[0, rows].float().view(expected.shape) - expected).square().sum((0, 2))
+            errors[name] = (missed / expected.square().sum((0, 2)).clamp_min(torch.finfo().tiny)).tolist()
         return errors
 
 
@@ -53,11 +62,11 @@ def _spread(span: Span, most: int) -> list[int]:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """One head's `[rows, head_dim]`. Each chunk of keys joins the answer so far, by its share of the softmax."""
-    q = q.float() * q.shape[-1] ** -0.5
-    answer, log_sum = torch.zeros_like(q), q.new_full((len(q), 1), -math.inf)
-    for start, stop in even_spans(len(k), math.ceil(len(k) / tuning.REFERENCE_CHUNKS)):
-        scores = q @ k[start:stop].float().T
+    """On `[heads, rows, head_dim]`. Each chunk of keys joins the answer so far, by its share of the softmax."""
+    q, keys = q.float() * q.shape[-1] ** -0.5, k.shape[1]
+    answer, log_sum = torch.zeros_like(q), q.new_full((*q.shape[:2], 1), -math.inf)
+    for start, stop in even_spans(keys, math.ceil(keys / tuning.REFERENCE_CHUNKS)):
+        scores = q @ k[:, start:stop].float().mT
         earlier, log_sum = log_sum, log_sum.logaddexp(scores.logsumexp(-1, keepdim=True))
-        answer.mul_((earlier - log_sum).exp()).addmm_(scores.sub_(log_sum).exp_(), v[start:stop].float())
+        answer.mul_((earlier - log_sum).exp()).baddbmm_(scores.sub_(log_sum).exp_(), v[:, start:stop].float())
     return answer

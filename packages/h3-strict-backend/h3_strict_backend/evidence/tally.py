@@ -1,5 +1,7 @@
 """What the override tells the run: the calls that reached the backend, and what it learnt of them."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,8 +34,7 @@ class Findings:
     """Of one run."""
 
     kernels: dict[Layout, str | None] = field(default_factory=dict)  # None where torch's SDPA was never reached
-    error_is_due: bool = False  # whether the next call is to be compared with the reference
-    errors: Errors | None = None
+    errors: dict[int, Errors] = field(default_factory=dict)  # by block, from the first model call that computed it
     choice: Choice | None = None  # what `fastest` took
 
 
@@ -46,6 +47,9 @@ class Tally:
     calls: int = 0
     past_limit: int = 0
     queries: int = 0  # elements of q, so that any split by heads or rows adds up to the whole
+    block: int | None = None  # the one that is running
+    squared_errors: dict[int, dict[str, list[float]]] = field(default_factory=dict)  # by block and stream, each head's
+    timer: Callable[[Layout], AbstractContextManager[object]] = nullcontext  # It goes around each call of a kernel.
 
     @classmethod
     def of_call(cls, kwargs: dict[str, Any]) -> "Tally":
@@ -56,3 +60,18 @@ class Tally:
         self.calls += 1
         self.past_limit += layout.past_limit
         self.queries += layout.shape.numel()
+
+    @property
+    def error_is_due(self) -> bool:
+        return self.block is not None and self.block not in self.findings.errors
+
+    def note_errors(self, squared: dict[str, list[float]]) -> None:
+        """Of some heads of the running block."""
+        assert self.block is not None
+        for stream, errors in squared.items():
+            self.squared_errors.setdefault(self.block, {}).setdefault(stream, []).extend(errors)
+
+
+def wait_for(device: torch.device) -> None:
+    """Reading one value waits for all work queued before it, on any kind of device."""
+    torch.zeros((), device=device).item()

@@ -15,6 +15,7 @@ class Measurement:
     seconds: float = math.inf  # for the attention of a whole block, at the trial's length
     errors: Errors = field(default_factory=dict)
     failure: str | None = None
+    ran_out_of_memory: bool = False
 
     def within(self, max_error: float) -> bool:
         return self.failure is None and worst(self.errors) <= max_error
@@ -28,6 +29,10 @@ class Comparison:
     rows: int  # that the trial took
     of_rows: int  # that the run had
     seconds: float  # that the whole trial took
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return any(measured.ran_out_of_memory for measured in self.measurements)
 
     def best(self, max_error: float) -> Measurement | None:
         accurate = (measured for measured in self.measurements if measured.within(max_error))

@@ -13,13 +13,16 @@ from .. import tuning
 from .._common.host import Options
 from .._common.memory.limits import addressable
 from .._common.model.attention import OVERRIDE_SLOT, override_owner
-from ..evidence.reference import Reference, stream_spans, worst
+from .._common.node.advice import Advice
+from ..evidence.reference import Reference, root_mean, stream_spans, worst
 from ..evidence.tally import TALLY_KEY as TALLY_KEY  # Release 0.1.0 had it here.
-from ..evidence.tally import Findings, Layout, Tally
+from ..evidence.tally import Layout, Tally
 from ..evidence.watch import KernelWatch, SdpaWatch
 from .backends import Backend
 from .score_chunks import ScoreChunks
 from .workspace import CallSize
+
+TITLE = "H3 Strict Attention"
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +39,7 @@ class StrictOverride:
     @torch.compiler.disable
     def __call__(self, default: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kwargs: Any) -> Tensor:
         """`default`, the host's own choice, is never called."""
-        tally, plain = Tally.of_call(kwargs), _is_plain(q, k, args, kwargs)
+        tally, plain = Tally.of_call(kwargs), is_plain(q, k, args, kwargs)
         layout = Layout.of(q, v, past_limit=not self.backend.limit.admits(q, k, v, heads))
         attend = partial(self._within_limit, args, kwargs)
         chunks = self._chunks(heads, q.shape[-2], k.shape[-2], q.shape[-1]) if plain else None
@@ -48,7 +51,7 @@ class StrictOverride:
         """What hosts from 0.32 call. The containers stay closed, so that int8 can free them once it has quantised."""
         if self.backend.queries_per_score or not self.backend.limit.admits(q.peek(), k.peek(), v.peek(), heads):
             return self(None, q.take(), k.take(), v.take(), heads, *args, **kwargs)
-        tally, plain = Tally.of_call(kwargs), _is_plain(q.peek(), k.peek(), args, kwargs)
+        tally, plain = Tally.of_call(kwargs), is_plain(q.peek(), k.peek(), args, kwargs)
         reference = self._reference(tally, q.peek(), k.peek(), v.peek()) if plain else None
         layout = Layout.of(q.peek(), v.peek())
         return self._verified(partial(self._kernel, args, kwargs, q, k, v, heads), layout, tally, reference)
@@ -75,17 +78,20 @@ class StrictOverride:
     def _verified(
         self, attend: Callable[[], Tensor], layout: Layout, tally: Tally, reference: Reference | None
     ) -> Tensor:
-        findings = tally.findings
-        if layout in findings.kernels:
-            result = attend()
-        elif self.backend.sign:
-            result, findings.kernels[layout] = attend(), self.backend.kernel_name()
-        else:
-            with SdpaWatch() as watch:
+        kernels = tally.findings.kernels
+        with tally.timer(layout):
+            if layout in kernels:
                 result = attend()
-            findings.kernels[layout] = watch.kernel
+            elif self.backend.sign:
+                result, kernels[layout] = attend(), self.backend.kernel_name()
+            else:
+                with SdpaWatch() as watch:
+                    result = attend()
+                kernels[layout] = watch.kernel
         if reference:
-            self._require_no_noise(findings, reference, result)
+            squared = reference.squared_errors(result)
+            self._require_no_noise(tally, worst(root_mean(squared)))
+            tally.note_errors(squared)
         # The call counts only now, because a caller may catch the backend's error and fall back to another.
         tally.count(layout)
         return result
@@ -110,39 +116,47 @@ class StrictOverride:
         return KernelWatch(self.mode, self.backend.sign).prove(attend) if self.backend.sign else attend()
 
     def _reference(self, tally: Tally, q: Tensor, k: Tensor, v: Tensor) -> Reference | None:
-        """It is made once a run, before the kernel runs. PyTorch attention, which ComfyUI runs unasked, needs none."""
-        if not tally.findings.error_is_due or self.backend.sign is None:
+        """It is made before the kernel runs. PyTorch attention, which ComfyUI runs unasked, needs none."""
+        if not tally.error_is_due or self.backend.sign is None:
             return None
         reference = Reference(q, k, v, stream_spans(tally.rows, q.shape[-2], k.shape[-2]))
         return reference if reference.finite else None  # Inputs that are not finite are no fault of the kernel's.
 
-    def _require_no_noise(self, findings: Findings, reference: Reference, result: Tensor) -> None:
-        errors = reference.errors(result)
-        if math.isinf(worst(errors)):
+    def _require_no_noise(self, tally: Tally, error: float) -> None:
+        if math.isinf(error):
             raise RuntimeError(
-                f"On this clip the {self.mode} kernel gives noise: its answer in the first block is not finite (NaN or "
-                "inf), though its input is. Likely cause: a float16 overflow in the kernel. Choose mode pytorch."
+                f"On this clip the {self.mode} kernel gives noise: its answer in block {tally.block} is not finite "
+                "(NaN or inf), though its input is. Likely cause: a float16 overflow in the kernel. "
+                "Choose mode pytorch."
             )
-        if worst(errors) > tuning.NOISE_ERROR:
+        # A broken kernel shows in the first call. Later blocks are harder, and a sound but coarse one may be far off.
+        if error > tuning.NOISE_ERROR and not tally.squared_errors and not tally.findings.errors:
             raise RuntimeError(
-                f"On this clip the {self.mode} kernel gives noise: its answer in the first block is "
-                f"{worst(errors):.0%} from the reference. The clip may be too long for it. Sample a shorter or "
-                "smaller clip, or choose mode pytorch."
+                f"On this clip the {self.mode} kernel gives noise: its answer in the first block is {error:.0%} from "
+                "the reference. The clip may be too long for it. Sample a shorter or smaller clip, or choose mode "
+                "pytorch."
             )
-        findings.errors, findings.error_is_due = errors, False
+
+
+def one_must_go(title: str = TITLE) -> str:
+    """The other patch may be what the checkpoint needs, so this node is the one to remove."""
+    return (
+        f"Only one of the two can set the attention: {Advice(title, 'runs', action='remove').give()}. Keep the other "
+        "if your checkpoint was trained for it, or if it prevents an overflow."
+    )
 
 
 def require_slot(override: Any, options: Options, block: int | None = None) -> None:
     if options.get(OVERRIDE_SLOT) is not override:
         other = override_owner(options)
         raise RuntimeError(
-            f"The {override.mode} attention override of H3 Strict Attention was "
+            f"The {override.mode} attention override of {TITLE} was "
             f"{f'replaced by {other}' if other else 'removed by another node'}"
-            f"{'' if block is None else f' in block {block}'}. Remove that node, or this one."
+            f"{'' if block is None else f' in block {block}'}. {one_must_go()}"
         )
 
 
-def _is_plain(q: Tensor, k: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
+def is_plain(q: Tensor, k: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the call is as H3's blocks make it: `[1, heads, rows, head_dim]`, with no mask and the usual scale."""
     unusual = any(kwargs.get(name) is not None for name in ("mask", "scale")) or kwargs.get("skip_output_reshape")
     return q.ndim == 4 and q.shape[1] == k.shape[1] and not args and not unusual

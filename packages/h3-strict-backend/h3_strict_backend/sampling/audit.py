@@ -8,10 +8,10 @@ from .._common.model.attention import attention_of, owner
 from .._common.model.rows import Rows
 from .._common.model.schedule import Schedule
 from .._common.run.layer import BlockArgs, Call
-from ..choosing.fastest import Override
 from ..evidence.tally import TALLY_KEY, Findings, Tally
 from ..evidence.watch import AttentionWatch
-from ..kernels.override import require_slot
+from ..kernels.override import one_must_go, require_slot
+from ..modes import Override
 
 
 class Audit:
@@ -32,6 +32,7 @@ class Audit:
 
     def enter_slot(self, index: int, args: BlockArgs) -> None:
         self._before_slot, self._block_ran = self.tally.queries, False
+        self.tally.block = index
         if index in self._foreign:
             qkv = [part.qkv_proj.weight for part in self._blocks[index].modules() if hasattr(part, "qkv_proj")]
             self._watch = AttentionWatch(qkv, args["img"].shape[0], 3 * self._width)
@@ -51,6 +52,7 @@ class Audit:
     def leave_slot(self, index: int, args: BlockArgs) -> None:
         computed, queries = self._watch and self._watch.computed, self.tally.queries - self._before_slot
         self.stop_watching()
+        self.tally.block = None
         if not self._block_ran:
             if index in self._foreign and not computed and not queries:
                 self.skipped += 1
@@ -71,7 +73,7 @@ class Audit:
             f"In step {step + 1} of {self._schedule.steps}, block {index} sent "
             f"{f'only {share:.0%}' if share else 'none'} of its attention through {self._override.mode}: "
             f"{', and '.join(self._suspects(index, args)) or 'another pack has patched or compiled it'}. "
-            "Remove that patch, or H3 Strict Attention. A Sage patch is not needed: mode sage runs that kernel."
+            f"{one_must_go()} A Sage patch can go instead, as mode sage runs that kernel."
         )
 
     def _suspects(self, index: int, args: BlockArgs) -> list[str]:

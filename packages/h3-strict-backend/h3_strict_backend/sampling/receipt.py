@@ -2,15 +2,24 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..choosing.fastest import FastestOverride, Override
+from .._common.node.advice import Advice
+from ..choosing.fastest import FastestOverride
 from ..evidence.reference import Errors, worst
 from ..evidence.tally import Findings
 from ..evidence.trials import Comparison, Measurement
+from ..kernels.override import TITLE
+from ..modes import Override
+from ..sparse.ledger import Ledger
+from ..sparse.override import SparseOverride
+from . import sparse_words
 
 Settings = dict[str, str]  # All that decides the attention's arithmetic, and nothing of the clip, seed or prompt.
+
+REPLACES_PREFERRED = "This checkpoint or LoRA prefers its own attention kernel, and this node replaces it."
 
 
 @dataclass
@@ -26,57 +35,95 @@ def fingerprint(settings: Settings) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
 
+class Risks(NamedTuple):
+    int8_overflow: bool = False
+    preferred_kernel: bool = False  # whether the checkpoint names an attention kernel, which any override turns off
+
+
 @dataclass(frozen=True)
 class Receipt:
     override: Override
     settings: Settings
     counts: Counts
     findings: Findings
-    previous: Settings | None  # of this node's last finished run
-    int8_at_risk: bool = False
+    ledger: Ledger
+    earlier: Sequence[Settings]  # of this node's finished runs, with the latest last
+    risks: Risks
 
     def text(self) -> str:
-        return "\n".join([self._what_happened(), self._what_to_do(), *self._details(), *self._trial()])
+        lines = [self._what_happened(), self._what_to_do(), *self._sparse_details(), *self._details(), *self._trial()]
+        if self.risks.preferred_kernel:
+            remove = Advice(TITLE, "runs", action="remove")
+            lines[:0] = REPLACES_PREFERRED, f"For the clip that its makers intend, {remove.give()}."
+        return "\n".join(lines)
 
     def change(self) -> str | None:
         """How the settings differ from this node's previous run, if they do."""
-        if not (changed := self._changed()) or self.previous is None:
+        if not (changed := self._changed()):
             return None
-        changes = "; ".join(f"{key} changed from {self.previous[key]} to {self.settings[key]}" for key in changed)
-        return f"The fingerprint differs from this node's previous run ({fingerprint(self.previous)}): {changes}."
+        previous = self.earlier[-1]
+        changes = "; ".join(f"{key} changed from {previous[key]} to {self.settings[key]}" for key in changed)
+        return f"The fingerprint differs from this node's previous run ({fingerprint(previous)}): {changes}."
 
     def _changed(self) -> list[str]:
-        return [key for key, now in self.settings.items() if self.previous and now != self.previous[key]]
+        previous = self.earlier[-1] if self.earlier else {}
+        return [key for key, now in self.settings.items() if now != previous.get(key, now)]
+
+    @property
+    def _fastest(self) -> FastestOverride | None:
+        dense = self.override.dense if isinstance(self.override, SparseOverride) else self.override
+        return dense if isinstance(dense, FastestOverride) else None
 
     def _what_happened(self) -> str:
         steps, choice = self.counts.steps, self.findings.choice
         sampled = f"Sampled {steps} step{'s' * (steps != 1)} with {self.settings['backend']} attention"
         if choice is None:
             return f"{sampled}, and nothing fell back to another."
+        if isinstance(self.override, SparseOverride):
+            if self.ledger.left_out:
+                return sparse_words.what_happened(self.ledger, on_cpu=self._on_cpu)
+            return f"Nothing was left out, as {sparse_words.why_dense(self.override, self.ledger)}. {sampled}."
         if choice.held:
             return f"{sampled}, chosen by an earlier segment's trial."
         return f"{sampled}, the fastest here that is accurate enough."
 
+    @property
+    def _on_cpu(self) -> bool:
+        return all(layout.device.type == "cpu" for layout in self.findings.kernels)
+
     def _what_to_do(self) -> str:
         """The most urgent advice only. The details hold the facts behind all of it."""
-        mode, errors = self.settings["backend"], self.findings.errors
-        if self.int8_at_risk:
-            return "A clip this long can turn to noise in ComfyUI's int8 layers. Add H3 Low VRAM, which splits them."
-        if self.previous and (changed := self._changed()):
-            if "backend" in changed:
-                return f"This segment may not match the last one. To match it, set mode to {self.previous['backend']}."
-            return f"This segment may not match the last one, as the {changed[0]} changed. Check them side by side."
-        if isinstance(self.override, FastestOverride) and errors and worst(errors) > self.override.max_error:
-            return "On this clip it is less accurate than max_error allows. Check the result, or set mode to pytorch."
+        mode, fastest = self.settings["backend"], self._fastest
+        if self.risks.int8_overflow:
+            add = Advice("H3 Low VRAM", "runs", action="add")
+            return f"A clip this long can turn to noise in ComfyUI's int8 layers. To split them, {add.give()}."
+        if self._changed():
+            return self._how_to_match()
+        if isinstance(self.override, SparseOverride) and self.ledger.left_out:
+            return sparse_words.what_to_do(self.override, self.ledger, on_cpu=self._on_cpu)
+        if fastest and any(worst(errors) > fastest.max_error for errors in self.findings.errors.values()):
+            exact = _set_mode("pytorch", "runs")
+            return f"On this clip it is less accurate than max_error allows. Check the result, or {exact}."
         if "SDPA math" in self.settings["kernel"]:
-            return "Long clips will run out of memory with it on this device. For those, set mode to sub_quad."
-        if self.findings.choice and self.counts.past_limit:
-            return f"This clip is too long for {mode} by itself, and was made safe. To repeat it, set mode to {mode}."
-        if self.findings.choice:
-            return f"To repeat this run exactly, set mode to {mode}."
-        if self.counts.past_limit:
-            return f"This clip is too long for {mode} by itself, and was made safe. There is nothing to do."
-        return f"Other segments match this one if they show fingerprint {fingerprint(self.settings)}."
+            return (
+                f"Long clips will run out of memory with it on this device. For those, {_set_mode('sub_quad', 'runs')}."
+            )
+        too_long = f"This clip is too long for {mode} by itself, and was made safe. " * bool(self.counts.past_limit)
+        if self.override is fastest:
+            return f"{too_long}To repeat this run exactly, {_set_mode(mode, 'repeats the run')}."
+        return f"{too_long}Other segments match this one if they show fingerprint {fingerprint(self.settings)}."
+
+    def _how_to_match(self) -> str:
+        changed, last = self._changed(), self.earlier[-1]["backend"]
+        if self.settings in self.earlier:  # Perhaps on our advice, which must not lead back again.
+            return f"This segment matches earlier ones (fingerprint {fingerprint(self.settings)}), but not the last."
+        if "backend" in changed and last != self.override.mode:
+            return f"This segment may not match the last one. To match it, {_set_mode(last, 'matches the last')}."
+        return f"This segment may not match the last one, as the {changed[0]} changed. Check them side by side."
+
+    def _sparse_details(self) -> Iterator[str]:
+        if self.ledger.heads:
+            yield from sparse_words.details(self.ledger, self.settings["dense backend"], on_cpu=self._on_cpu)
 
     def _details(self) -> Iterator[str]:
         settings, counts = self.settings, self.counts
@@ -85,8 +132,10 @@ class Receipt:
             yield change
         yield f"{counts.calls} attention calls verified, in {counts.blocks} blocks over {counts.steps} steps"
         yield f"Kernel: {settings['kernel']}"
-        if self.findings.errors:
-            yield f"Error in the first block: {_errors(self.findings.errors)}"
+        if errors := self.findings.errors:
+            block = max(errors, key=lambda block: worst(errors[block]))
+            mode = settings.get("dense backend", settings["backend"])
+            yield f"Worst error of {mode}, of {len(errors)} blocks checked: {_errors(errors[block])}, in block {block}"
         yield f"Device: {settings['device']}, {settings['type']}, {settings['heads']}"
         yield f"torch {settings['torch']}, comfy-kitchen {settings['comfy-kitchen']}, ComfyUI {settings['ComfyUI']}"
         yield f"Token refiner, not verified: {settings['token refiner']}"
@@ -98,15 +147,20 @@ class Receipt:
             yield "The math kernel builds the whole attention matrix: long clips will run out of memory"
 
     def _trial(self) -> Iterator[str]:
-        choice, override = self.findings.choice, self.override
-        if not (isinstance(override, FastestOverride) and choice and choice.comparison):
+        choice, fastest = self.findings.choice, self._fastest
+        if not (fastest and choice and choice.comparison):
             return
-        yield _heading(choice.comparison, choice.held, override.max_error)
+        yield _heading(choice.comparison, choice.held, fastest.max_error)
         for found in sorted(choice.comparison.measurements, key=lambda found: (bool(found.failure), found.seconds)):
-            yield _candidate(found, choice.mode, override.max_error)
-        for mode, lack in override.unavailable.items():
+            yield _candidate(found, choice.mode, fastest.max_error)
+        for mode, lack in fastest.unavailable.items():
             yield f"{mode}: passed over, as {lack.constraint.splitlines()[0]}"
-        yield f"To repeat this run, set mode to {choice.mode}"
+        if self.override is fastest:
+            yield f"Mode {choice.mode} repeats this run"
+
+
+def _set_mode(mode: str, promise: str) -> str:
+    return Advice(TITLE, promise, {"mode": mode}).give()
 
 
 def _heading(comparison: Comparison, held: bool, max_error: float) -> str:

@@ -12,17 +12,22 @@ from .._common.memory.sizes import Sizes
 from .._common.model.attention import attention_of
 from .._common.model.schedule import Schedule
 from .._common.node.report import Reporter
-from .._common.run.layer import BlockArgs, Call, Layer
+from .._common.run.layer import BlockArgs, Call, Layer, snapshot
 from .._common.run.patch import Run
 from .._common.run.stages import Stage
-from ..choosing.fastest import Override
+from ..evidence.reference import root_mean
 from ..evidence.tally import Findings
 from ..evidence.trials import Trials
 from ..kernels.needs import device_name, type_name
 from ..kernels.override import require_slot
+from ..modes import Override
+from ..sparse import sol
+from ..sparse.ledger import Ledger
+from ..sparse.override import SparseOverride
+from ..sparse.steps import SPARSE_KEY, SparseCall
 from . import finite
 from .audit import Audit
-from .receipt import Counts, Receipt, Settings
+from .receipt import REPLACES_PREFERRED, Counts, Receipt, Risks, Settings
 
 AUDIT_KEY = "h3_strict_backend.audit"
 
@@ -31,8 +36,8 @@ AUDIT_KEY = "h3_strict_backend.audit"
 class EarlierRuns:
     """All that the pack remembers until ComfyUI stops. It holds no tensor."""
 
-    # These are keyed by node id, because a node with a new input is executed afresh.
-    settings: dict[str | None, Settings] = field(default_factory=dict)
+    # These are keyed by node id, because a node with a new input is executed afresh. The last run's come last.
+    settings: dict[str | None, list[Settings]] = field(default_factory=dict)
     trials: Trials = field(default_factory=dict)
 
 
@@ -41,6 +46,8 @@ def verified(override: Override, reporter: Reporter, earlier: EarlierRuns, run: 
     verifier = Verifier(override, run.schedule)
     try:
         require_slot(override, run.options)
+        if host.attention.prefers_attention(run.net):
+            reporter.warn(REPLACES_PREFERRED)
         run.add_layer(Stage.VERIFY, verifier)
         run.add_layer(Stage.COUNT, BlockVerifier())
         # It goes outermost, to see each step once and the result as it is returned, even if a cache replays steps.
@@ -54,9 +61,10 @@ def verified(override: Override, reporter: Reporter, earlier: EarlierRuns, run: 
         reporter.show("No attention ran, so there is no receipt.\nThere is nothing to do.")
         return
     settings = verifier.settings(run.net)
-    previous = earlier.settings.get(reporter.node_id)
-    receipt = Receipt(override, settings, verifier.counts, verifier.findings, previous, verifier.int8_at_risk(run.net))
-    earlier.settings[reporter.node_id] = settings
+    before = earlier.settings.get(reporter.node_id, [])
+    risks = Risks(verifier.int8_at_risk(run.net), host.attention.prefers_attention(run.net))
+    receipt = Receipt(override, settings, verifier.counts, verifier.findings, verifier.ledger, before, risks)
+    earlier.settings[reporter.node_id] = [*(other for other in before if other != settings), settings]
     if change := receipt.change():
         reporter.warn(change)
     reporter.show(receipt.text())
@@ -68,12 +76,18 @@ class Verifier(Layer):
     def __init__(self, override: Override, schedule: Schedule) -> None:
         self._override, self._schedule = override, schedule
         self._peaks = finite.Peaks(schedule)
-        self.findings = Findings(error_is_due=True)
+        self.findings = Findings()
+        self.ledger = Ledger()
         self.counts = Counts()
+
+    def savepoint(self) -> Callable[[], None]:
+        return snapshot(self.counts, self.findings, self.ledger, self._peaks)
 
     def before_call(self, call: Call) -> None:
         require_slot(self._override, call["options"])
-        call["options"][AUDIT_KEY] = Audit(self._override, call, self.findings, self._schedule)
+        audit = call["options"][AUDIT_KEY] = Audit(self._override, call, self.findings, self._schedule)
+        if isinstance(self._override, SparseOverride):
+            SparseCall.begin(call, self._schedule, audit.tally, self.ledger)
         for latent in call["latents"]:
             self._peaks.note(finite.INPUT, latent, call["options"].get("sigmas"))
 
@@ -90,8 +104,12 @@ class Verifier(Layer):
         self.counts.past_limit += audit.tally.past_limit
         self.counts.blocks += audit.verified
         self.counts.skipped += audit.skipped
+        self.findings.errors |= {block: root_mean(heads) for block, heads in audit.tally.squared_errors.items()}
+        if sparse := call["options"].get(SPARSE_KEY):
+            sparse.end(audit.tally)
 
     def end_call(self, call: Call) -> None:
+        call["options"].pop(SPARSE_KEY, None)
         if audit := call["options"].pop(AUDIT_KEY, None):
             audit.stop_watching()
 
@@ -125,7 +143,7 @@ class Verifier(Layer):
 
     def settings(self, net: Any) -> Settings:
         attn, kernels = attention_of(net), self.findings.kernels
-        return {
+        settings = {
             "backend": self._mode,
             "kernel": _listed(kernels.values()),
             "device": _listed(device_name(layout.device) for layout in kernels),
@@ -134,10 +152,16 @@ class Verifier(Layer):
             "token refiner": host.attention.default_attention().__name__,
             **host.installed.versions(),
         }
+        if isinstance(self._override, SparseOverride) and self.ledger.heads and self.findings.choice:
+            # Whether any head ran dense depends on the clip, so the dense backend goes by its mode and not its kernel.
+            settings["kernel"] = _listed(sol.kernel_name(layout.device) for layout in kernels)
+            settings["dense backend"] = self.findings.choice.mode
+            settings["max_sparse_error"] = f"{self._override.max_sparse_error:g}"
+        return settings
 
     def int8_at_risk(self, net: Any) -> bool:
         """Whether int8 projections ran whole past their own 32-bit limit, which no attention override can mend."""
-        longest = max(self.findings.kernels, key=lambda layout: layout.shape[-2])
+        longest = max(self.findings.kernels, key=lambda layout: (layout.shape[-2], layout.shape[1]))
         if longest.device.type == "cpu" or longest.shape[1] < attention_of(net).heads:  # H3 Low VRAM ran it in parts.
             return False
         sizes = Sizes.of(net, longest.shape[-2], longest.dtype, longest.device)
@@ -145,7 +169,8 @@ class Verifier(Layer):
 
     @property
     def _mode(self) -> str:
-        return self.findings.choice.mode if self.findings.choice else self._override.mode
+        choice = self.findings.choice
+        return choice.mode if choice and not self.ledger.heads else self._override.mode
 
     def _require_finite(self, step: int) -> None:
         if fault := self._peaks.first_fault(step):

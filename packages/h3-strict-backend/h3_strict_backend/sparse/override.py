@@ -1,0 +1,122 @@
+"""The callable in the host's attention slot in mode `sparse`. What it cannot make sparse goes to `fastest`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import tuning
+from .._common.memory.limits import even_spans
+from ..choosing.fastest import FastestOverride
+from ..evidence.tally import Layout, Tally
+from ..kernels.override import StrictOverride, is_plain
+from ..kernels.workspace import CallSize
+from . import sol, survey
+from .ledger import Head, timed
+from .order import Order
+from .steps import SparseCall
+
+_THRESHOLD_OF_OPTION = (None, *tuning.THRESHOLDS)
+
+
+@dataclass(frozen=True, eq=False)
+class SparseOverride:
+    dense: FastestOverride
+    max_sparse_error: float
+    from_rows: int
+    mode = sol.SPARSE
+
+    @torch.compiler.disable
+    def __call__(self, default: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kwargs: Any) -> Tensor:
+        if call := self._sparse_call(q, k, args, kwargs):
+            return self._attend(call, q, k, v, kwargs)
+        return self.dense(default, q, k, v, heads, *args, **kwargs)
+
+    @torch.compiler.disable
+    def container_function(self, q: Any, k: Any, v: Any, heads: int, *args: Any, **kwargs: Any) -> Tensor:
+        if call := self._sparse_call(q.peek(), k.peek(), args, kwargs):
+            return self._attend(call, q.take(), k.take(), v.take(), kwargs)
+        return self.dense.container_function(q, k, v, heads, *args, **kwargs)
+
+    def workspace(self, size: CallSize) -> int:
+        whole = self.dense.workspace(size)
+        if not self._is_for(size.keys):
+            return whole
+        part = size._replace(heads=min(size.heads, sol.most_heads(size.keys, bool(size.on_cpu))))
+        dense_part = self.dense.workspace(part) + 4 * part.key_bytes
+        surveying = survey.workspace(size, self.dense.heads) - size.query_bytes  # The output is not there yet.
+        return max(whole, surveying, survey.kept_bytes(size, self.dense.heads) + max(dense_part, sol.workspace(size)))
+
+    def _is_for(self, rows: int) -> bool:
+        return rows >= self.from_rows and self.max_sparse_error > 0
+
+    def _sparse_call(self, q: Tensor, k: Tensor, args: Any, kwargs: dict[str, Any]) -> SparseCall | None:
+        """The model call, if this attention of it is to be sparse: a block's own, over the whole sequence."""
+        call, rows = SparseCall.of(kwargs), k.shape[-2]
+        if call is None:
+            return None
+        call.ledger.rows = max(call.ledger.rows, rows)
+        whole = q.shape == k.shape and len(q) == 1 and rows >= math.prod(call.grid) + call.sound_rows
+        in_a_block = Tally.of_call(kwargs).block is not None and q.shape[1] <= self.dense.heads
+        usual = is_plain(q, k, args, kwargs) and whole and in_a_block
+        return call if usual and call.past_dense_start and self._is_for(rows) else None
+
+    def _attend(self, call: SparseCall, q: Tensor, k: Tensor, v: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        """From `[1, heads, rows, head_dim]` to `[1, rows, heads × head_dim]`."""
+        tally, layout, order, heads = Tally.of_call(kwargs), Layout.of(q, v), call.order(q), q.shape[1]
+        assert tally.block is not None
+        dense = self.dense.chosen([q, k, v], heads, kwargs)
+        allocation = call.allocation(tally.block, heads, self.dense.heads, self.max_sparse_error)
+        these = range(allocation.taken, allocation.taken + heads)
+        with timed(call.ledger.sparse_timings, layout):
+            places = survey.sample(order, self.dense.heads, seed=call.step << 16 | tally.block)
+            found = survey.Survey(q[0], k[0], v[0], order, *(stream[these.start : these.stop] for stream in places))
+            chosen = allocation.choose(found.options)
+            result = _run(chosen, dense, order, (q, k, v), kwargs)
+            picture, sound = found.squared_errors(result)
+        expected, shares = (table[range(heads), chosen] for table in found.options)
+        _require_no_noise(float(torch.maximum(picture - expected, sound).mean()), call.step, tally.block)
+        allocation.learn(chosen, picture - expected)
+        tally.findings.kernels[layout] = sol.kernel_name(q.device)
+        call.ledger.left_out += float((1 - shares).sum()) * math.prod(call.grid) * q.shape[-1]
+        for head, option, *errors in zip(these, chosen, picture.tolist(), sound.tolist(), strict=True):
+            call.ledger.heads.append(Head(call.step, tally.block, head, _THRESHOLD_OF_OPTION[option], *errors))
+        return result.flatten(1)[None]
+
+
+def _run(
+    chosen: list[int], dense: StrictOverride, order: Order, inputs: tuple[Tensor, ...], kwargs: dict[str, Any]
+) -> Tensor:
+    """Each head with its option, as `[rows, heads, head_dim]`. The kernels get copies, which stay within 32 bits."""
+    q = inputs[0]
+    result = q.new_empty(q.shape[2], q.shape[1], q.shape[3])
+    for option, numbers in _groups(chosen, sol.most_heads(q.shape[2], q.device.type == "cpu")):
+        heads = torch.tensor(numbers, device=q.device)
+        if (threshold := _THRESHOLD_OF_OPTION[option]) is not None:
+            where = order.rows[:, None], heads
+            copies = (tensor[0].transpose(0, 1)[where][None] for tensor in inputs)
+            result[where] = sol.attend(*copies, threshold, order.exact_tiles)[0]
+            Tally.of_call(kwargs).count(Layout.of(q[:, : len(heads)], q))
+        else:
+            copies = (tensor[:, heads] for tensor in inputs)
+            result[:, heads] = dense(None, *copies, len(heads), **kwargs)[0].unflatten(1, (len(heads), -1))
+    return result
+
+
+def _groups(chosen: list[int], most: int) -> Iterator[tuple[int, list[int]]]:
+    """Heads with the same option share a call, up to `most` of them."""
+    for option in sorted(set(chosen)):
+        heads = [head for head, own in enumerate(chosen) if own == option]
+        yield from ((option, heads[first:last]) for first, last in even_spans(len(heads), most))
+
+
+def _require_no_noise(unexplained: float, step: int, block: int) -> None:
+    """`unexplained` is the error² that the tiles which were left out do not account for."""
+    if unexplained > tuning.NOISE_ERROR**2:
+        raise RuntimeError(
+            f"On this clip the sparse kernel gives noise: in step {step + 1}, block {block}, its answer is not finite "
+            "or is far from what it should be. Update comfy-kitchen, or choose mode fastest."
+        )
