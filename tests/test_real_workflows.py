@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from h3_kit import dual_clock
+from h3_kit.bench import turbo as turbo_bench
 from h3_kit.bench.workflows import CACHE, compare, default_node, sample
 from h3_kit.miniature import clips, stand_ins
 from h3_kit.sampling import Clip, Job, Shape, guider, latent, sigmas
@@ -44,6 +45,14 @@ def test_the_text_to_video_template_gains(comfyui, known_nodes, turbo, steps, mo
     assert (found.stock.steps, found.stock.evaluations, found.cached.steps) == ([steps], steps, [steps])
     assert found.cached.evaluations <= most
     assert min(found.cached.clip.decibels_from(found.stock.clip)) >= 20
+
+
+def test_a_turbo_template_with_references_runs_in_mode_sparse(comfyui, known_nodes):
+    prompt = official.template("video_minimax_h3_r2v", known_nodes).shrunk(turbo_bench.SIZE, TEXT, turbo=True)
+    found = turbo_bench.compare(comfyui, prompt, sample)
+    assert found.steps <= turbo_bench.MOST_STEPS
+    assert found.share < 0.95
+    assert found.decibels[1] >= 30
 
 
 @pytest.mark.parametrize(("name", "gain"), [("Dual-clock Euler", 1.4), ("`er_sde`", 1.25)])

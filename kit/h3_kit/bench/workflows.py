@@ -15,7 +15,7 @@ from ..server import Server, running
 from ..workflows import Prompt, community, official
 from ..workflows.editing import inputs_of, insert_before
 from ..workflows.usual import Size, node
-from . import Settings, device_name, table
+from . import Settings, device_name, table, turbo
 
 CACHE = "H3PacksCache"
 _SAMPLER, _GUIDERS = "SamplerCustomAdvanced", ("BasicGuider", "CFGGuider")
@@ -73,6 +73,7 @@ def run(settings: Settings) -> None:
         for title, workflows in groups.items():
             method = f"the miniature at {size}, {count} prompts, on {device_name()}. dB are video / audio"
             table(f"{title}, without → with H3 Cache at its defaults: {method}", _HEADER, rows(workflows))
+        turbo.print_table(server, templates, texts, sample, settings)
     print("", *(f"- {remark}" for remark in remarks), sep="\n")
 
 

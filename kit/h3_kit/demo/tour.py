@@ -19,6 +19,7 @@ from .takes import Take, take
 
 # Of the miniature's memory scene. Its usual clip has too few rows to split.
 _LARGE, _CHUNK_TOKENS = Size(640, 384, 22), 256
+_TILED = Size(256, 192, 39)  # Of its sparse scene, in which the kernel needs tiles of 64 rows to choose from.
 _STOCK = "stock"
 
 
@@ -36,6 +37,7 @@ class Tour:
         stock = self.cache()
         try:
             self.block_cache()
+            self.sparse()
             self.memory()
             self.strict(stock)
             self.together(stock)
@@ -59,6 +61,20 @@ class Tour:
         lora = miniature.speed_lora(8).name if self.decodable else None
         self.report.heading(f"h3-block-cache: 8 steps of euler{', with a speed LoRA' if lora else ''}")
         self._against_fewer_steps(replace(self.graph, steps=8, sampler="euler", lora=lora), "h3-block-cache")
+
+    def sparse(self) -> None:
+        pack, lora = "h3-strict-backend", miniature.speed_lora(4).name if self.decodable else None
+        self.report.heading(f"{pack}: sparse attention at 4 steps{', with a speed LoRA' if lora else ''}")
+        graph = replace(
+            self.graph, steps=4, sampler="euler", lora=lora, size=max(self.graph.size, _TILED, key=math.prod)
+        )
+        prompt = replace(graph, packs=(pack,)).prompt()
+        prompt[pack]["inputs"] |= {"mode": "sparse", "sparse_from_rows": 0}
+        takes = {_STOCK: self._sample(_STOCK, graph.prompt()), "sparse": self._sample("sparse", prompt)}
+        # No times: on a CPU the kernel is a slow reference. On a GPU the receipt gives the time saved.
+        rows = [[label, *_closeness(found, takes[_STOCK])] for label, found in takes.items()]
+        self.report.table(["Run", "Video dB", "Audio dB"], rows)
+        self.report.quote(pack, takes["sparse"].outcome.texts[pack])
 
     def memory(self) -> None:
         self.report.heading("h3-attn-chunk and h3-residency: less memory, known before the run")

@@ -306,16 +306,16 @@ TEMPLATES = [
     Template(
         "stack-speed-lora",
         None,
-        Thumbnail("Speed LoRA, fastest attention", _STRICT, ["############", "#########", "++++++"]),
+        Thumbnail("Speed LoRA, sparse attention", _STRICT, ["############", "++.+..+...+.", "+..++...+..+"]),
         _usual(
             _note(
-                "Speed LoRA, fastest attention",
-                "Needs h3-strict-backend and h3-cache. **fastest** tries each installed attention kernel, and "
-                "keeps its choice until ComfyUI restarts. For a long project, set the mode that its receipt names."
-                "\n\nFor the 4-step LoRA, change the file and set **steps** to 4. There only attention can help.",
+                "Speed LoRA, sparse attention",
+                "Needs h3-strict-backend, h3-residency and h3-attn-chunk. **sparse** leaves out attention that matters "
+                "little to the picture, so the clip differs from the dense one. If it ripples, lower "
+                "**max_sparse_error**.\n\nFor the 4-step LoRA, change the file and set **steps** to 4.",
                 room=75,
             ),
-            [_patch(_STRICT, "lora", mode="fastest"), _patch(_CACHE, _STRICT)],
+            [_patch(_STRICT, "lora", mode="sparse"), _patch(_FIT, _STRICT)],
             _LARGE,
             lora=True,
         ),
