@@ -7,11 +7,15 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
+import comfy.hooks
 import comfy.model_management as management
 import pytest
 import torch
 from comfy.cli_args import args
 
+from h3_common.node.report import Reporter
+from h3_common.run.patch import patch_model
+from h3_common.run.stages import Stage
 from h3_kit import foreign, host, memory, prefetch, stack, weights
 from h3_kit.sampling import Job, Shape, sample, sample_counted
 
@@ -116,6 +120,43 @@ def test_a_mode_that_the_user_set_stays(card, shown):
     assert clip.equals(sample(model, SHORT))
     assert "of weights to RAM" in next(text for text in reversed(shown) if text.startswith("[H3 Fit]"))
     assert not any("took mode" in text for text in shown)
+
+
+def with_a_hook_lora(model):
+    """On the conditioning. The host merges it for each model call."""
+    hooks = comfy.hooks.create_hook_lora(foreign.adapter_state(model, "loha"), 1.0, 0.0)
+    return replace(SHORT, conditions={"hooks": hooks})
+
+
+@pytest.mark.parametrize("patch", [foreign.lora, foreign.bypass_lora])
+def test_weights_that_leave_in_mid_run_keep_each_lora_once(card, shown, patch):
+    model = patch(small())
+    job = with_a_hook_lora(model)
+    expected = sample(model, job)
+    failures = Failures(card, lambda call, _: call in (2, 3))
+    for sampled in (fit(low_vram(failures.on(model), "normal")), model):
+        assert min(sample(sampled, job).decibels_from(expected)) >= 60  # the host merges a LoRA in fp16 on a card
+    assert sum("step 2, so h3-packs moved" in text for text in shown) == 2
+
+
+def test_under_dynamic_vram_weights_give_way_to_a_reserve_that_ends_with_the_run(card):
+    before, reserves = management.EXTRA_RESERVED_VRAM, []
+    failures = Failures(card, lambda call, n: n == 1 and (reserves.append(management.EXTRA_RESERVED_VRAM) or call < 3))
+    with prefetch.dynamic_vram(small()) as (dynamic, _):
+        sample(fit(low_vram(failures.on(dynamic), "normal")), SHORT)
+    assert reserves == [before, card.capacity // 2, card.capacity, card.capacity]
+    assert before == management.EXTRA_RESERVED_VRAM
+
+
+def test_a_cache_that_cannot_be_rewound_rules_out_a_second_try(card):
+    def as_in_release_0_2_0(run):
+        run.add_layer(Stage.SPAN_CACHE, lambda call, proceed: proceed(None))
+        return nullcontext()
+
+    failures = Failures(card, lambda call, _: call == 1)
+    with pytest.raises(torch.OutOfMemoryError):
+        sample(fit(patch_model(failures.on(small()), "old", Reporter("Old"), as_in_release_0_2_0)), SHORT)
+    assert failures.calls == 1
 
 
 def place_of_the_allocation():

@@ -73,3 +73,15 @@ def test_spilled_tensors_come_back_right_and_their_pages_are_released():
     assert before + 4096 * 4096 * 4 == comfy.model_management.TOTAL_PINNED_MEMORY
     store.close()
     assert before == comfy.model_management.TOTAL_PINNED_MEMORY
+
+
+def test_pinning_declines_sooner_than_unpin_the_running_models_weights(card, monkeypatch):
+    import comfy.model_management as management
+
+    from h3_common.host.memory import pin
+
+    asked = []
+    monkeypatch.setattr(management, "MAX_PINNED_MEMORY", 1)
+    monkeypatch.setattr(management, "free_model_pins", lambda _size, *tier, **_: asked.append(tier) or 0)
+    assert not pin(torch.empty(1024))
+    assert asked == list(management.registration_eviction_tiers(evict_active=False))

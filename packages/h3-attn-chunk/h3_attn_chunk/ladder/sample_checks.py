@@ -65,10 +65,8 @@ def head_fault(
     kept = max(1, heads // 2)  # the last ones, which have other places when they are alone
 
     def sample(neighbours: int) -> Tensor:
-        qkv = like.new_empty(3, 1, rows, heads if neighbours else kept, head_dim)
-        for from_end in range(qkv.shape[3]):
-            loudness = 1 if from_end < kept else neighbours
-            qkv[:, 0, :, -1 - from_end] = _drawn(like, loudness * heads + from_end, 3, rows, head_dim).mul_(loudness)
+        qkv = _drawn(like, neighbours, 3, 1, rows, heads if neighbours else kept, head_dim).mul_(neighbours)
+        qkv[..., -kept:, :] = _drawn(like, 0, 3, 1, rows, kept, head_dim)
         return qkv
 
     def answer(qkv: Tensor, run: RowWise) -> Tensor:

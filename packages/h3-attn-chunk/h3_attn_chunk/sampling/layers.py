@@ -52,7 +52,7 @@ class ReplacementLayer(_LendingLayer):
 
 
 class InnermostLayer(_LendingLayer):
-    """Innermost. Computes each block in the host's place, or else chunks its parts while the host runs it."""
+    """Computes each block in the host's place, or else chunks its parts while the host runs it."""
 
     def before_block(self, call: Call, index: int, args: BlockArgs) -> BlockArgs | None:
         block = blocks.uncompiled(call["net"].blocks[index])

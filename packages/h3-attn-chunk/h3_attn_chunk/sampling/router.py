@@ -60,9 +60,8 @@ class BlockRouter:
             self.notes.findings.costs |= Cost.OWN_ATTENTION
             self.notes.add(Cost.NONE, "attention", index, f"it is given {owner(given)}")
             return chunked.run_with(given)
-        if self._attention_obstacle(block, index, changes) or self._kernel_obstacle(
-            index, block.attn, args["img"], args["transformer_options"]
-        ):
+        x, options = args["img"], args["transformer_options"]
+        if self._attention_obstacle(block, index, changes) or self._kernel_obstacle(index, block.attn, x, options):
             return chunked.run_with(block.attn)
         return chunked.run()
 
