@@ -175,13 +175,13 @@ def test_an_mlp_that_keeps_its_last_output_gets_all_rows_and_no_sample_stays_in_
 def unrepeatable(output):
     """As a kernel that adds atomically: some values are off by their last bit."""
     flips = torch.randint(-1, 2, output.shape, generator=torch.Generator().manual_seed(torch.Generator().seed()))
-    return output * (1 + torch.finfo(output.dtype).eps * flips).to(output.dtype)
+    return output * (1 + torch.finfo(output.dtype).eps * flips).to(output)
 
 
 def rounding_by_shape(output):
     """As a GPU, which picks a kernel by the shape, and may multiply fp32 as TF32."""
     flips = torch.randint(-1, 2, output.shape, generator=torch.Generator().manual_seed(output.numel()))
-    return output * (1 + max(2**-11, torch.finfo(output.dtype).eps) * flips).to(output.dtype)
+    return output * (1 + max(2**-11, torch.finfo(output.dtype).eps) * flips).to(output)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
