@@ -8,7 +8,7 @@ import pytest
 from h3_kit import host, judge, miniature, weights
 from h3_kit.bench import sweep
 from h3_kit.bench.fidelity import TOLERATED_LOSS, Clips
-from h3_kit.sampling import Job, sample
+from h3_kit.sampling import Job, Shape, sample, sample_counted
 from h3_kit.stack import CACHES, wired
 
 MINIATURES = (miniature.MINIATURE, miniature.HELD_OUT)
@@ -21,7 +21,7 @@ CELLS = [
     ("euler, CFG 3", 6, miniature.HELD_OUT),
     ("euler, CFG 3, then 1", 8, miniature.MINIATURE),
 ]
-MUST_GAIN = {("euler, simple", 6, miniature.HELD_OUT): 1.12, ("euler, CFG 3", 12, miniature.MINIATURE): 1.2}
+MUST_GAIN = {("euler, simple", 8, miniature.HELD_OUT): 8 / 6.5, ("euler, CFG 3", 12, miniature.MINIATURE): 1.2}
 
 
 @pytest.mark.parametrize(("set_up", "steps", "name"), [*CELLS, *MUST_GAIN])
@@ -35,21 +35,18 @@ def test_no_cache_is_behind_fewer_steps(shown, set_up, steps, name):
 
 
 @pytest.mark.parametrize("cache", CACHES)
-def test_six_steps_of_a_longer_clip_beat_fewer_steps(cache):
-    # Skipping step 2 alone is ahead on the sweep's 48 rows, and 2 dB behind on these 190.
-    clips = Clips(weights.load(miniature.checkpoint(miniature.MINIATURE)), sweep.CLIPS, sampler="euler")
-    contest = clips.contest(partial(wired, names=[cache]), 6)
-    assert contest.changed == sweep.CLIPS
-    assert contest.lead > 3
+def test_six_steps_at_a_size_that_no_miniature_has_seen_are_stocks(model, cache):
+    # Two skips left this sound up to 5 dB behind 4 plain steps.
+    job = Job(sampler="euler", steps=6, shape=Shape(2, 14, 14, 8))
+    assert sample(wired(model, [cache]), job).equals(sample(model, job))
 
 
-@pytest.mark.parametrize("steps", [6, 8])
-def test_on_real_photographs_a_poor_guess_at_step_one_is_taken_back(shown, steps):
+def test_on_real_photographs_whose_first_steps_are_rough_eight_steps_cost_and_lose_nothing():
     try:
         model = judge.load()
     except host.UsageError as error:
         pytest.skip(str(error))
-    # Of twelve seeds, this one's guess looks best. Kept, it leaves the sound 2 to 7 dB behind fewer steps.
-    job = Job(seed=101, steps=steps, sampler="euler", shape=judge.SHAPE)
-    assert sample(wired(model, names=["cache"]), job).equals(sample(model, job))
-    assert "Finding that out took 1 extra step." in shown[-1]
+    job = Job(seed=101, steps=8, sampler="euler", shape=judge.SHAPE)
+    clip, evaluations = sample_counted(wired(model, names=["cache"]), job)
+    assert evaluations == 8
+    assert clip.equals(sample(model, job))

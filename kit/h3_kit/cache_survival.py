@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 import pytest
+import torch
 
-from . import foreign_caches
+from . import foreign_caches, quantised, weights
 from .sampling import Clip, sample, sample_counted
 from .survival import JOBS, Survives
 
@@ -33,14 +34,26 @@ class SurvivesAsCache(Survives):
 
     @pytest.mark.parametrize("order", ["before", "after"])
     @pytest.mark.parametrize("first_skip", [1, 3, 11])
-    def test_another_packs_cache_in_the_block_slots_gives_its_own_result(
+    def test_another_packs_cache_in_the_block_slots_ends_the_skipping(
         self, model: Any, shown: list[str], order: str, first_skip: int
     ) -> None:
         def theirs(base: Any) -> Any:
             return foreign_caches.first_block_cache(base, first_skip)
 
-        alone, evaluations = sample_counted(theirs(model), self.job)
-        assert evaluations < self.job.steps
+        alone, evaluations_alone = sample_counted(theirs(model), self.job)
         together = self.patch(theirs(model)) if order == "before" else theirs(self.patch(model))
-        assert sample(together, self.job).equals(alone)
-        assert "Stood down: another pack's cache skips blocks" in shown[-1]
+        clip, evaluations = sample_counted(together, self.job)
+        assert evaluations <= evaluations_alone < self.job.steps
+        assert "Stood down: another pack's cache skips blocks" in shown[-1].splitlines()[1]
+        # It is noticed at its first skip, which may come before ours.
+        assert clip.equals(alone) == ("No step was skipped" in shown[-1]) == (first_skip == 1)
+
+    @pytest.mark.parametrize("form", ["bf16", "int8"])
+    def test_it_gains_in_the_usual_formats(self, model: Any, form: str) -> None:
+        state = model.model.diffusion_model.state_dict()
+        coarse = weights.from_state(state, torch.bfloat16) if form == "bf16" else quantised.model(state, "int8 convrot")
+        job = replace(self.job, sampler="euler", steps=8)
+        stock, (clip, evaluations) = sample(coarse, job), sample_counted(self.patch(coarse), job)
+        fewer = sample(coarse, replace(job, steps=7))
+        assert evaluations < 6.5
+        assert all(a > b for a, b in zip(clip.decibels_from(stock), fewer.decibels_from(stock), strict=True))

@@ -23,7 +23,7 @@ STEPS = 50
 
 def run(settings: Settings) -> None:
     shape, steps = (Shape(), 10) if settings.quick else (REAL_CLIPS["1344×768, 362 frames"], STEPS)
-    job, model = Job(shape=shape, steps=steps), _without_network()
+    job, model = Job(shape=shape, steps=steps), without_network()
     evaluation = REAL_DEPTH * _block_seconds(shape)
     stock = seconds(partial(sample, model, job))
 
@@ -46,7 +46,7 @@ def run(settings: Settings) -> None:
     )
 
 
-def _without_network() -> Any:
+def without_network() -> Any:
     """A MODEL whose answer costs nothing, and is smooth enough for every planned skip."""
 
     def forward(x: list[Tensor], *_: Any, **__: Any) -> list[Tensor]:

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from . import span, tuning
-from ._common.caching import cache, memory_use, summary
+from ._common.caching import cache, memory_use, rivals, samples, summary
+from ._common.caching.advice import Adviser
 from ._common.caching.outcome import Outcome
 from ._common.memory.storage import Place, Store, require_gpu
 from ._common.model.detect import require_h3
@@ -16,12 +17,13 @@ from ._common.node.report import Reporter
 from ._common.run.declarations import CacheMemory
 from ._common.run.patch import Run, patch_model
 from ._common.run.stages import Stage
-from .profiles import AUTO, EIGHT_STEP, FOUR_STEP, PROFILES, Profile, choose
+from .profiles import AUTO, FOUR_STEP, PROFILES, choose
 from .skipper import SpanSkipper
 
 PACK = "h3-block-cache"
 PROFILE_NAMES = (AUTO, *PROFILES)
 PLACES: dict[str, Place] = {"auto": "auto", "gpu": "model", "cpu": "cpu"}
+_BYTES_TO_SAMPLE_A_VALUE = 24  # its index, itself, and the temporaries of a comparison
 
 
 def apply_block_cache(model: Any, profile: str, cache_device: str, reporter: Reporter) -> Any:
@@ -35,6 +37,7 @@ def apply_block_cache(model: Any, profile: str, cache_device: str, reporter: Rep
         PACK,
         reporter,
         partial(_scope, profile, PLACES[cache_device], reporter),
+        title=reporter.title,
         profile=profile,
         cache_claim=partial(_claim, profile),
         cache_saving=partial(_saving, profile),
@@ -74,11 +77,10 @@ def cache_memory(
     memory = memory_use.replay_memory(limits, latent_bytes, steps, conditions, schedule)
     hidden_state = rows * row_bytes if memory["kept_bytes"] else 0
     memory["kept_bytes"] += tuning.RESIDUALS * conditions * hidden_state
-    if hidden_state:  # each condition has its samples. A model call makes one more set, and compares them in three
-        boundary = sum(span.sample_bytes(stream, hidden) for stream in (target_rows - audio_rows, audio_rows))
-        samples = (depth + 1) * boundary
-        memory["working_bytes"] += (conditions + 1) * samples
-        memory["skipping_bytes"] = max(memory["skipping_bytes"], hidden_state, 3 * samples)
+    if hidden_state:  # Each condition keeps a sample of both streams, and a model call makes one more.
+        sampled = sum(samples.sample_count((stream, hidden)) for stream in (target_rows - audio_rows, audio_rows))
+        memory["working_bytes"] += (conditions + 1) * 4 * sampled
+        memory["skipping_bytes"] = max(memory["skipping_bytes"], hidden_state + _BYTES_TO_SAMPLE_A_VALUE * sampled)
     return memory
 
 
@@ -91,36 +93,31 @@ def cache_bytes(*, rows: int, target_rows: int, row_bytes: int) -> int:
 def _scope(asked: str, place: Place, reporter: Reporter, run: Run) -> Iterator[None]:
     (profile, why), store, depth = choose(asked, run.schedule), Store.for_run(run, place), len(run.net.blocks)
     skipper = SpanSkipper(run.schedule, depth, store)
-    cached = cache.CachedSampling(run, PACK, profile.limits, store, skipper)
+    refusal = rivals.refusal_before_sampling(run, PACK, tuning.KNOWN_CACHES)
     if not skipper.span:
-        cached.outcome.refusal = f"a model of {depth} blocks has none to skip between its first and its last"
-    if cached.outcome.refusal is None:
-        run.add_layer(Stage.SPAN_CACHE, skipper)
+        refusal = f"a model of {depth} blocks has none to skip between its first and its last"
+    if refusal is None:
+        run.add_layer(Stage.SPAN_CACHE, skipper, steady=True)  # while it is at work, `cached` turns the graph off
+    cached = cache.CachedSampling(run, PACK, profile.limits, store, skipper, refusal)
     lines = [summary.STOPPED_EARLY]
     try:
         with cached.in_force():
             yield
         outcome = cached.outcome
-        lines = [*_opening(outcome, profile), f"Profile {profile.name}: {why}.", _blocks(outcome, skipper, depth)]
+        lines = summary.opening("Shortened", outcome, Adviser(run, reporter.title))
+        if outcome.skipped and profile is FOUR_STEP:
+            lines[1] = "In our tests, 3 plain steps were as good as this, and faster."
+        lines += [f"Profile {profile.name}: {why}.", _blocks(outcome, skipper.span, depth)]
         lines += summary.details(outcome, store)
     finally:
         reporter.show("\n".join(lines))
 
 
-def _opening(outcome: Outcome, profile: Profile) -> list[str]:
-    if not outcome.skipped:
-        eight = outcome.plan is not None and outcome.plan.schedule.whole and outcome.steps == EIGHT_STEP.steps
-        return summary.no_gain(outcome, f"set profile to {EIGHT_STEP.name}" if eight else "bypass this node")
-    if profile is FOUR_STEP:
-        return [summary.gain("Shortened", outcome), "In our tests, setting steps to 3 was as good as this, and faster."]
-    return [summary.gain("Shortened", outcome), summary.course(outcome, "bypass this node")]
-
-
-def _blocks(outcome: Outcome, skipper: SpanSkipper, depth: int) -> str:
+def _blocks(outcome: Outcome, skipped: range, depth: int) -> str:
     if not outcome.skipped:
         return "0% of blocks saved."
-    saved = (sum(skipper.blocks_skipped[step] for step in outcome.skipped) / depth - outcome.repeated) / outcome.steps
+    saved = len(outcome.skipped) * len(skipped) / depth / outcome.steps
     return (
-        f"A shortened step skips blocks {skipper.span[0]}–{skipper.span[-1]} of {depth}: {saved:.0%} of blocks saved, "
+        f"A shortened step skips blocks {skipped[0]}–{skipped[-1]} of {depth}: {saved:.0%} of blocks saved, "
         f"or {1 / (1 - saved):.2f}× if only the model's work counts."
     )

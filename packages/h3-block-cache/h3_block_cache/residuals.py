@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from . import tuning
+from ._common.caching.samples import sample_of
 from ._common.memory.storage import Store
+from ._common.model.rows import Rows
 from ._common.model.schedule import Schedule
 
 
@@ -17,8 +19,7 @@ class SpanResiduals:
         self._name, self._store = name, store
         self._slots: dict[int, int] = {}  # computed step, oldest first, to its place in the store
         self._open_slot = 0
-        self.samples: list[Tensor] = []  # of the latest computed step, for each stream: `[boundaries, values]`
-        self.sampled_at = -1
+        self._samples: list[Tensor] = []  # of each stream of the latest residual
         self.drift = 0.0  # how much the residual changed a step between the last two computed ones, in the worse stream
 
     @property
@@ -32,24 +33,23 @@ class SpanResiduals:
         self._open_slot = min(set(range(tuning.RESIDUALS)) - set(self._slots.values()))
         self._store.put((self._name, self._open_slot), hidden.clone())
 
-    def leave(self, step: int, hidden: Tensor) -> None:
+    def leave(self, step: int, hidden: Tensor, rows: Rows) -> None:
         residual = self._store.get((self._name, self._open_slot)).neg_().add_(hidden)
-        if residual.sum(dtype=torch.float32).isfinite():
-            self._store.put((self._name, self._open_slot), residual)
-            self._slots[step] = self._open_slot
-        else:
+        if not residual.sum(dtype=torch.float32).isfinite():
             self.drop()
+            return
+        samples = [sample_of(stream) for stream in rows.streams(residual)]
+        if self._slots:
+            pairs = zip(samples, self._samples, strict=True)
+            changes = (float((new - old).abs().sum() / old.abs().sum().clamp(min=1e-30)) for new, old in pairs)
+            self.drift = max(changes) / (step - self.steps[-1])
+        self._store.put((self._name, self._open_slot), residual)
+        self._slots[step], self._samples = self._open_slot, samples
 
     def add_forecast(self, hidden: Tensor, schedule: Schedule, step: int) -> None:
-        """Add the line through the two residuals, or the one that there is, in place and one at a time."""
+        """Add the line through the two residuals, in place and one at a time."""
         for weight, slot in zip(schedule.weights(self.steps, step), self._slots.values(), strict=True):
             hidden.add_(self._store.get((self._name, slot)), alpha=weight)
-
-    def forget_from(self, first: int) -> None:
-        """A skip was taken back, and the steps from `first` on will be computed again."""
-        self._slots = {step: slot for step, slot in self._slots.items() if step < first}
-        if self.sampled_at >= first:
-            self.samples, self.sampled_at, self.drift = [], -1, 0.0
 
     def drop(self) -> None:
         self._slots.clear()

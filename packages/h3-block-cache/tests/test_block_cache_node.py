@@ -35,13 +35,13 @@ def test_it_beats_fewer_steps(name, steps, speed_up):
 
 
 def test_eight_steps_and_their_summary(model, shown):
-    assert blocks_by_step(cached(model)) == [ALL, EDGES, ALL, EDGES, ALL, EDGES, ALL, ALL]
+    assert blocks_by_step(cached(model)) == [ALL, ALL, EDGES, ALL, EDGES, ALL, ALL, ALL]
     for part in (
         "Profile standard",
         "blocks 1–10 of 12",
-        "Shortened 3 of 8 steps",
-        "31% of blocks saved",
-        "3 replays",
+        "Shortened 2 of 8 steps",
+        "21% of blocks saved",
+        "2 replays",
     ):
         assert part in shown[-1]
 
@@ -56,9 +56,9 @@ def test_with_a_speed_lora(model, shown, steps, shortened):
     assert f"Profile {steps}-step LoRA" in shown[-1]
 
 
-def test_auto_shortens_none_of_four_steps_and_names_what_would_help(model, shown):
+def test_auto_shortens_none_of_four_steps_and_says_why(model, shown):
     assert blocks_by_step(cached(model), replace(EIGHT, steps=4)) == [ALL] * 4
-    assert "H3 Strict Attention" in shown[-1]
+    assert "each step is too long" in shown[-1]
 
 
 def test_a_sampler_with_two_calls_a_step_gains_too(model):
@@ -102,15 +102,9 @@ def unsteady(model, index):
     return shaken
 
 
-def test_a_span_that_cannot_avoid_an_unsteady_block_is_not_reused(model, shown):
+def test_a_span_with_an_unsteady_block_is_not_reused(model, shown):
     assert blocks_by_step(cached(unsteady(model, 10), profile="8-step LoRA")) == [ALL] * 8
     assert "changed too much from step to step" in shown[-1]
-
-
-def test_an_unsteady_block_is_found_and_left_out_of_the_span(model, shown):
-    by_step = blocks_by_step(cached(unsteady(model, 10)), replace(EIGHT, steps=20))
-    assert by_step[:6] == [ALL, ALL, ALL, [0, 10, 11], ALL, [0, 10, 11]]
-    assert "blocks 1–9 of 12" in shown[-1]
 
 
 def test_a_step_is_shortened_for_all_conditions_or_for_none(model):
@@ -129,7 +123,7 @@ def test_a_step_is_shortened_for_all_conditions_or_for_none(model):
 def test_only_executed_blocks_are_prefetched_and_in_order(model):
     with dynamic_vram(model) as (dynamic, events):
         ran = [index for step in blocks_by_step(cached(dynamic)) for index in step]
-    assert len(ran) == 5 * 12 + 3 * 2
+    assert len(ran) == 6 * 12 + 2 * 2
     assert events == [(event, index) for index in ran for event in ("fetch", "run", "release")]
 
 

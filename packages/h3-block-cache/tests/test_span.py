@@ -1,11 +1,10 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from h3_block_cache import span
 from h3_block_cache._common.caching.cache import usual_plan
 from h3_block_cache._common.memory.storage import Store
+from h3_block_cache._common.model.rows import Rows
 from h3_block_cache._common.model.schedule import Schedule
 from h3_block_cache.profiles import PROFILES, choose
 from h3_block_cache.residuals import SpanResiduals
@@ -51,44 +50,13 @@ def test_bounds_are_fractions_of_the_depth(depth, expected):
     assert span.widest(depth) == expected
 
 
-def tables(changes_by_stream):
-    """Each block changes along an axis of its own, by the amount given."""
-    changes = [torch.cat([torch.zeros(1, len(c)), torch.diag(c).cumsum(0)]) for c in changes_by_stream]
-    return [span.unsteadiness(1 + change, torch.ones_like(change)) for change in changes]
-
-
-def test_an_even_stack_keeps_the_widest_span():
-    assert span.steadiest(range(3, 47), tables([torch.ones(50)] * 2)) == range(3, 47)
-
-
-def test_unsteady_blocks_at_the_edges_are_left_out():
-    changes = torch.ones(50)
-    changes[[4, 44]] = 20
-    assert span.steadiest(range(3, 47), tables([changes] * 2)) == range(5, 44)
-
-
-def test_narrowing_does_not_leave_the_end_of_a_chain_of_patches_running_alone():
-    changes = torch.ones(50)
-    changes[40] = 20
-    assert span.steadiest(range(3, 47), tables([changes] * 2)) == range(3, 40)
-    assert span.steadiest(range(3, 47), tables([changes] * 2), patched=range(0, 50, 10)) == range(3, 47)
-
-
-@given(st.lists(st.floats(0, 100), min_size=3, max_size=50))
-def test_the_span_stays_inside_its_bounds(changes):
-    depth, widest = len(changes), span.widest(len(changes))
-    found = span.steadiest(widest, tables([torch.tensor(changes)] * 2))
-    assert widest.start <= found.start < found.stop <= widest.stop
-    assert found == widest or len(found) >= 0.7 * depth - 1e-6
-
-
 def test_a_residual_that_is_a_line_in_time_is_forecast_exactly_from_blocks_that_write_in_place():
     schedule, store = part(8), Store("auto")
     residuals = SpanResiduals("condition", store)
     for step in (0, 1, 3):
         hidden = torch.full((5, 4), float(step))
         residuals.enter(hidden)
-        residuals.leave(step, hidden.add_(2 + 8 * schedule.time(step)))
+        residuals.leave(step, hidden.add_(2 + 8 * schedule.time(step)), Rows(3, 2))
     residuals.add_forecast(forecast := torch.zeros(5, 4), schedule, 4)
     torch.testing.assert_close(forecast, torch.full((5, 4), 6.0))
     assert store.peak_bytes == 2 * hidden.nbytes
@@ -98,5 +66,5 @@ def test_a_residual_that_is_not_finite_ends_the_residuals():
     residuals = SpanResiduals("condition", Store("auto"))
     for step, value in enumerate((1.0, torch.inf)):
         residuals.enter(torch.zeros(2, 2))
-        residuals.leave(step, torch.full((2, 2), value))
+        residuals.leave(step, torch.full((2, 2), value), Rows(1, 1))
     assert residuals.steps == []

@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from . import tuning
-from ._common.caching import rivals
+from ._common.caching import rivals, summary
+from ._common.caching.cache import usual_plan
 from ._common.caching.conditions import Conditions
 from ._common.caching.skip_plan import IN_A_ROW, NOT_FINITE, OUTSIDE_WINDOW, ROUTINE, TOO_EARLY, Verdict
 from ._common.memory.storage import Store
 from ._common.model.rows import Rows
 from ._common.model.schedule import Schedule
+from ._common.node.advice import Advice
 from ._common.node.report import Reporter
-from ._common.run.layer import BlockArgs, Call, Layer
+from ._common.run.layer import BlockArgs, Call, Layer, snapshot
 from ._common.run.patch import Run
 from ._common.run.stages import Stage
 from .forecast import PACK, VerboseLog, evaluations
@@ -74,12 +76,13 @@ class HoldLayer(Layer):
         self.skipped: dict[int, None] = {}  # this and the next are ordered sets
         self.reasons: dict[Verdict, None] = {}
 
+    def savepoint(self) -> Callable[[], None]:
+        return snapshot(self, self._conditions, *self._conditions.states())
+
     def before_call(self, call: Call) -> None:
         sigma = float(call["timestep"].flatten()[0]) / 1000
         step, self._skipping = self._schedule.step_of(sigma), False
-        if len(call["latents"]) != 2:
-            self.refusal = self.refusal or "this run does not make a picture and its sound together"
-        elif "multigpu_thread_device" in call["options"]:
+        if "multigpu_thread_device" in call["options"]:
             self.refusal = self.refusal or rivals.SEVERAL_GPUS
         elif not self._schedule.is_at(step, sigma):
             self.refusal = self.refusal or "this sampler calls the model between its steps. Use res_multistep or euler"
@@ -117,7 +120,7 @@ class HoldLayer(Layer):
 
     def _enter_stack(self, hidden: Tensor) -> None:
         """Apply the residual, or else keep the input, which the blocks will overwrite."""
-        self._signature = torch.cat([signature(stream) for stream in self._rows.split(hidden)])
+        self._signature = torch.cat([signature(stream) for stream in self._rows.streams(hidden)])
         verdict = self._held.decide(self._settings, self._step, self._schedule.steps, self._signature)
         self._note(self._step, verdict)
         self._skipping, target = verdict.skip, self._rows.target(hidden)
@@ -135,25 +138,28 @@ def holding(settings: Settings, reporter: Reporter, run: Run) -> Iterator[list[s
     lines: list[str] = []
     with closing(Store.for_run(run, PLACES[settings.device])) as store:
         layer = HoldLayer(settings, run.schedule, store, VerboseLog(settings, reporter))
-        layer.refusal = rivals.refusal_before_sampling(run, PACK)
+        layer.refusal = rivals.refusal_before_sampling(run, PACK, tuning.KNOWN_CACHES)
         if layer.refusal is None:
             run.add_layer(Stage.STACK_CACHE, layer)
             run.add_layer(Stage.COUNT, layer.watch)
         yield lines
     steps = run.schedule.steps
-    lines += [*_opening(layer, steps), evaluations(steps, steps - len(layer.skipped))]
+    lines += [*_opening(layer, steps, settings, reporter.title), evaluations(steps, steps - len(layer.skipped))]
     if layer.skipped:
-        lines.append(f"Skipped steps, counted from 0: {', '.join(map(str, layer.skipped))}; {store.describe()}.")
+        lines.append(f"{summary.skipped_steps(layer.skipped)}; {store.describe()}.")
 
 
-def _opening(layer: HoldLayer, steps: int) -> list[str]:
-    advice = "reuse is hold, which checks nothing afterwards. For a closer clip, set reuse to forecast."
+def _opening(layer: HoldLayer, steps: int, settings: Settings, title: str) -> list[str]:
+    forecast = Advice(title, "forecasts", {"reuse": "forecast"})
     stood_down = layer.refusal and f"Stood down: {layer.refusal}."
     if layer.skipped:
-        return [f"Skipped {len(layer.skipped)} of {steps} steps.", stood_down or advice]
+        remark = stood_down or f"reuse is hold, which checks nothing afterwards. For a closer clip, {forecast.give()}."
+        return [f"Skipped {len(layer.skipped)} of {steps} steps.", remark]
     if stood_down:
-        return ["No step was skipped, so the clip is unchanged.", stood_down]
+        return ["No step was skipped.", stood_down]
     # Every run has steps outside the window and steps too early, so those are the reason only if no other is.
     telling = [verdict for verdict in layer.reasons if verdict not in ROUTINE] or list(layer.reasons)
     reasons = "; ".join(verdict.reason for verdict in telling) or "the schedule has no steps"
-    return [f"No step was skipped: {reasons}.", "To skip more, set reuse to forecast."]
+    could_gain = usual_plan(settings.limits, steps).steps
+    remark = f"To let it skip, {forecast.give()}." if could_gain else "Every step ran in full, as without this node."
+    return [f"No step was skipped: {reasons}.", remark]

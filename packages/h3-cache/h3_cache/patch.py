@@ -10,15 +10,17 @@ from . import tuning
 from ._common.caching import cache, memory_use, summary
 from ._common.memory.storage import require_gpu
 from ._common.model.detect import require_h3
+from ._common.node.advice import Advice
 from ._common.node.report import Reporter
 from ._common.run.declarations import CacheMemory
 from ._common.run.patch import Run, patch_model
-from .forecast import PACK, evaluations, forecasting
+from .forecast import PACK, Agree, evaluations, forecasting
 from .hold import holding
 from .settings import PLACES, Settings
 
 
-def apply_cache(model: Any, settings: Settings, reporter: Reporter) -> Any:
+def apply_cache(model: Any, settings: Settings, reporter: Reporter, agree: Agree | None = None) -> Any:
+    """Processes that sample together give `agree`, which returns the largest of their values, and then skip alike."""
     require_h3(model, reporter.title)
     if settings.device == "cuda":
         require_gpu(model, "device 'cuda'")
@@ -28,7 +30,8 @@ def apply_cache(model: Any, settings: Settings, reporter: Reporter) -> Any:
         model,
         PACK,
         reporter,
-        partial(_scope, settings, reporter),
+        partial(_scope, settings, reporter, agree),
+        title=reporter.title,
         **asdict(settings),
         **planned,
         cache_claim=partial(_claim, settings),
@@ -73,18 +76,20 @@ def cache_bytes(settings: Settings, *, rows: int, target_rows: int, row_bytes: i
 
 
 @contextmanager
-def _scope(settings: Settings, reporter: Reporter, run: Run) -> Iterator[None]:
+def _scope(settings: Settings, reporter: Reporter, agree: Agree | None, run: Run) -> Iterator[None]:
     text, steps = summary.STOPPED_EARLY, run.schedule.steps
     try:
         if settings.reuse_threshold == 0:
             yield
+            advice = Advice(reporter.title, "turns on", {"reuse_threshold": Settings.reuse_threshold})
             lines = [
                 "No step was skipped: reuse_threshold is 0, which turns the cache off.",
-                f"To turn it on, set reuse_threshold to {Settings.reuse_threshold}.",
+                f"To turn it on, {advice.give()}.",
                 evaluations(steps, steps),
             ]
         else:
-            with (forecasting if settings.reuse == "forecast" else holding)(settings, reporter, run) as lines:
+            scope = partial(forecasting, agree=agree) if settings.reuse == "forecast" else holding
+            with scope(settings, reporter, run) as lines:
                 yield
         text = "\n".join(lines)
     finally:

@@ -7,6 +7,9 @@ SIGNATURE_ROWS, SIGNATURE_COLUMNS = 100, 64
 # `forecast` saves more than it wherever it skips at all. `hold` is less faithful, so it does not insist.
 FORECAST_CLAIM, HOLD_CLAIM = 4, 2
 
+# Other packs' caches, by a word in the keys of their wrappers. Beside one of these ours stands down before any skip.
+KNOWN_CACHES = {"easycache": "EasyCache", "lazycache": "LazyCache", "spectrum": "Spectrum"}
+
 # H3 Cache Compare. These were chosen, not measured.
 
 VERY_CLOSE_DB, CLOSE_DB = 30.0, 20.0  # the least for each wording: an error of 3% of the latent, and one of 10%

@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from h3_common.run.declarations import declared
-from h3_kit import foreign, host, miniature, weights
+from h3_kit import foreign, host, miniature, rough, weights
+from h3_kit.bench.replay import without_network
 from h3_kit.prefetch import dynamic_vram
-from h3_kit.sampling import Job, blocks_run, sample, sample_counted
+from h3_kit.sampling import Job, Shape, blocks_run, sample, sample_counted
+from h3_kit.summaries import collected
 from h3_kit.survival import JOBS, SHORT
 
 BOTH = pytest.mark.parametrize("reuse", ["forecast", "hold"])
@@ -140,26 +142,35 @@ def test_where_it_cannot_gain_the_run_is_stock_and_it_says_why(model, cached, sh
     assert reason in shown[-1]
 
 
-def test_eight_steps_of_euler_take_five_evaluations_unless_a_saved_start_percent_forbids_step_1(model, cached):
+def test_eight_steps_of_euler_take_six_evaluations_and_no_setting_skips_the_second(model, cached):
     job = replace(SHORT, sampler="euler", steps=8)
-    assert skipped_steps(cached(model), job) == [1, 3, 5]
-    assert skipped_steps(cached(model, start_percent=0.15), job) == [2, 4]
+    assert skipped_steps(cached(model), job) == [2, 4]
+    assert skipped_steps(cached(model, start_percent=0, reuse_threshold=1), job)[0] == 2
+
+
+@pytest.mark.parametrize("columns", [slice(1, 9), slice(18, 26), slice(46, 54)], ids=str)
+def test_noise_in_a_part_of_the_frame_holds_the_cache_back_at_a_real_width(cached, columns):
+    smooth, job = without_network(), Job(shape=Shape(5, 30, 54, 9))  # whose answers are of size 0.01
+    with collected() as said:
+        for each in (smooth, rough.with_noise(smooth, 100, columns)):
+            sample(cached(each), job)
+    assert ["Skipped 8 of 20" in said[0], int(re.search(r"Evaluated (\d+)", said[1])[1]) >= 17] == [True, True]
 
 
 def test_the_summary_and_the_verbose_log(model, cached, shown):
     skipped = skipped_steps(cached(model, verbose=True))
     *decisions, summary = shown
-    assert [int(re.search(r"step (\d+)", line)[1]) for line in decisions if ": skipped" in line] == skipped
+    assert [int(re.search(r"step (\d+)", line)[1]) - 1 for line in decisions if ": skipped" in line] == skipped
     assert len(decisions) == skipped[-1] + 2
     assert "risk" in decisions[2]
     first, second, *details = summary.splitlines()
-    assert re.search(r"Skipped 8 of 20 steps, (about \d\.\d× faster \(saved \d+\.\d s\)|but they were so quick)", first)
-    assert second == "Picture and sound stayed on course."
+    assert re.search(r"Skipped 8 of 20 steps, (about (?!1\.0)\d\.\d× faster|which saved|but they were so quick)", first)
+    assert second.startswith("Each guess agreed with the step computed after it.")
     assert details[:2] == [
         "Evaluated 12 of 20 steps: 1.67× if only the model's work counts.",
-        "Skipped steps, counted from 0: 2, 4, 6, 8, 10, 12, 14, 16.",
+        "Skipped steps: 3, 5, 7, 9, 11, 13, 15, 17.",
     ]
-    suggested = float(re.search(r"With reuse_threshold ([\d.]+) it would have skipped about 1 more", summary)[1])
+    suggested = float(re.search(r"skip up to 9 steps, set reuse_threshold to (\d\.\d+)", summary)[1])
     assert len(skipped_steps(cached(model, reuse_threshold=suggested))) == 9
 
 

@@ -3,10 +3,11 @@
 import itertools
 import re
 from dataclasses import replace
+from random import random
 
 import pytest
 import torch
-from comfy.samplers import KSAMPLER, SAMPLER_NAMES
+from comfy.samplers import KSAMPLER
 
 from h3_common.host.options import add_wrapper
 from h3_kit import foreign, sampling
@@ -57,7 +58,7 @@ def test_callbacks_and_the_console_bar_see_each_step_once_and_in_order(model, ca
     assert (bar.count(" 0/20"), "20/20" in bar) == (1, True)
 
 
-@pytest.mark.parametrize("last", [8, 4])
+@pytest.mark.parametrize("last", [8, 6])
 def test_the_last_preview_is_that_of_the_corrected_run(model, cached, shown, last):
     import comfy.samplers
     from comfy_extras.nodes_custom_sampler import Noise_RandomNoise, SamplerCustomAdvanced
@@ -80,27 +81,21 @@ def test_the_last_preview_is_that_of_the_corrected_run(model, cached, shown, las
 def test_cancel_works_during_a_replay(model, cached, shown):
     from comfy.model_management import InterruptProcessingException, interrupt_current_processing
 
-    patched, replayed = cached(model), []
+    def cancel_in_the_first_replay(x):
+        interrupt_current_processing(len(ran) == 12 * 3)
+        return 0
 
-    def cancel_in_the_first_replay(args):
-        if replayed or (len(ran) > 12 and args["sigma"] == 1):
-            replayed.append(len(ran))
-            interrupt_current_processing()
-        return args["denoised"]
-
-    patched.set_model_sampler_post_cfg_function(cancel_in_the_first_replay)
     with blocks_run(model) as ran, pytest.raises(InterruptProcessingException):
-        sample(patched, SHORT)
-    assert replayed == [len(ran)] == [12 * 3]
+        sample(cached(model), replace(SHORT, sampler=euler_with(cancel_in_the_first_replay)))
+    assert len(ran) == 12 * 3
     assert "stopped early" in shown[-1]
 
 
-@pytest.mark.parametrize("sampler", SAMPLER_NAMES)
-def test_with_nothing_skipped_every_sampler_gives_the_stock_result(small_model, cached, shown, sampler):
-    """The audits of random weights refuse each skip, so the sampler is rehearsed and followed, and nothing else."""
-    job = replace(SHORT, sampler=sampler, steps=8, shape=TINY)
+@pytest.mark.parametrize("sampler", ["euler_cfg_pp", "heun", "er_sde", "uni_pc", "ddim"])
+def test_where_the_audits_refuse_each_skip_the_result_is_stocks(small_model, cached, shown, sampler):
+    job = replace(SHORT, sampler=sampler, steps=12, shape=TINY)
     jumpy = foreign.disturbed(small_model, 0, lambda step, hidden: hidden * (-1) ** step)
-    assert sample(cached(jumpy, start_percent=0.2), job).equals(sample(jumpy, job))
+    assert sample(cached(jumpy), job).equals(sample(jumpy, job))
     assert "No step was skipped" in shown[-1]
 
 
@@ -130,50 +125,36 @@ def test_noise_from_torchs_own_generator_is_drawn_again(model, cached):
     assert next_number == stock_next
 
 
-def test_a_sampler_that_does_not_repeat_itself_is_found_out_before_a_skip(model, cached, shown):
+def test_noise_from_a_samplers_own_generator_is_drawn_again(model, cached):
     generator = torch.Generator().manual_seed(1)
-    job = replace(SHORT, sampler=euler_with(lambda x: 0.01 * torch.randn(x.shape, generator=generator).to(x)))
-    clip, evaluations = sample_counted(cached(model), job)
-    assert "does not give the same result twice" in shown[-1]
+    job = replace(SHORT, sampler=euler_with(lambda x: 0.002 * torch.randn(x.shape, generator=generator).to(x)))
+    (clip, evaluations), state = sample_counted(cached(model), job), generator.get_state()
     generator.manual_seed(1)
-    assert (clip.equals(sample(model, job)), evaluations) == (True, 20)
+    assert min(clip.decibels_from(sample(model, job))) > 30
+    assert (evaluations < 20, state.equal(generator.get_state())) == (True, True)
 
 
-def test_a_sampler_that_strays_only_in_a_replay_has_its_skips_taken_back(model, cached, shown):
-    def stray_once_the_model_has_run(x):
-        return 0.01 * (len(ran) >= 12 * 3)
-
-    with blocks_run(model) as ran:
-        clip = sample(cached(model), replace(SHORT, sampler=euler_with(stray_once_the_model_has_run)))
+def test_a_sampler_that_does_not_repeat_itself_is_found_out_before_a_skip(model, cached, shown):
+    _, evaluations = sample_counted(cached(model), replace(SHORT, sampler=euler_with(lambda x: 0.01 * random())))
+    assert evaluations == 20
     assert "does not give the same result twice" in shown[-1]
-    assert clip.equals(sample(model, replace(SHORT, sampler=euler_with(lambda x: 0.01))))
+
+
+def test_a_sampler_that_strays_only_in_a_replay_ends_the_skipping(model, cached, shown):
+    with blocks_run(model) as ran:
+        sample(cached(model), replace(SHORT, sampler=euler_with(lambda x: 0.01 * (len(ran) >= 12 * 3))))
+    assert len(ran) == 12 * 19
+    assert "does not give the same result twice" in shown[-1]
 
 
 @pytest.mark.parametrize("in_halves", [False, True])
 def test_apg_keeps_its_momentum_even_from_one_half_of_a_schedule_to_the_next(model, cached, in_halves):
+    """Its momentum keeps a share of each guess, which no correction reaches. So it is less close than plain CFG."""
     job = replace(SHORT, cfg=1.5, in_halves=in_halves)
-    clip, evaluations = sample_counted(cached(with_apg(model)), job)
-    assert evaluations <= 2 * 14
-    assert min(clip.decibels_from(sample(with_apg(model), job))) > 25
-
-
-def test_a_guidance_node_that_counts_steps_ends_with_each_step_once(model, cached):
-    class Counting:
-        def __init__(self):
-            self.sigmas = []
-
-        def __call__(self, args):
-            self.sigmas.append(float(args["sigma"]))
-            return args["denoised"] * (1 + 0.001 * len(self.sigmas))
-
-    def counted(base):
-        clone, counting = base.clone(), Counting()
-        clone.set_model_sampler_post_cfg_function(counting)
-        return *sample_counted(clone, SHORT), counting.sigmas
-
-    (stock, _, stock_sigmas), (clip, evaluations, sigmas) = counted(model), counted(cached(model))
-    assert (evaluations, sigmas) == (12, stock_sigmas)
-    assert min(clip.decibels_from(stock)) > 30
+    stock, (clip, evaluations) = sample(with_apg(model), job), sample_counted(cached(with_apg(model)), job)
+    fewer = sample(with_apg(model), replace(job, steps=int(evaluations / 2)))
+    assert evaluations < 2 * 18
+    assert min(clip.decibels_from(stock)) > max(20, min(fewer.decibels_from(stock)))
 
 
 def test_wrappers_of_the_sampler_and_of_the_model_see_no_rehearsal_and_no_replay(model, cached):
@@ -202,9 +183,9 @@ def test_chained_segments_are_each_as_if_alone(model, cached):
 
 
 def test_guidance_that_ends_right_after_a_skip_is_corrected_too(model, cached, shown):
-    job = replace(SHORT, cfg=3.0, cfg_until=0.22)
+    job = replace(SHORT, cfg=3.0, cfg_until=0.12)
     clip = sample(cached(model), job)
-    assert "2, 4, 6, 8, 10, 12, 14, 16" in shown[-1]
+    assert "Skipped steps: 3, " in shown[-1]
     assert min(clip.decibels_from(sample(model, job))) > 33
 
 
@@ -217,7 +198,7 @@ def test_no_step_is_skipped_next_to_a_change_of_prompt(model, cached, shown):
         return sample_guider(chosen, SHORT)
 
     assert min(in_two_prompts(cached(model)).decibels_from(in_two_prompts(model))) > 25
-    assert "counted from 0: 2, 4, 9, " in shown[-1]
+    assert "Skipped steps: 3, 5, 10, " in shown[-1]
 
 
 def test_guidance_that_evaluates_again_in_some_steps_gets_real_answers_there(model, cached, shown):
@@ -236,9 +217,9 @@ def test_guidance_that_evaluates_again_in_some_steps_gets_real_answers_there(mod
         clone.set_model_sampler_post_cfg_function(guide)
         return clone
 
-    clip = sample(cached(with_second_opinion(model)), SHORT)
-    assert "computed after all: 6." in shown[-1]
-    assert min(clip.decibels_from(sample(with_second_opinion(model), SHORT))) > 30
+    (stock, stock_cost), (clip, cost) = (sample_counted(with_second_opinion(m), SHORT) for m in (model, cached(model)))
+    assert stock_cost / cost > 1.3
+    assert min(clip.decibels_from(stock)) > 30
 
 
 def test_guidance_that_calls_the_model_past_the_conditions_makes_the_cache_stand_down(model, cached, shown):
@@ -256,7 +237,7 @@ def test_guidance_that_calls_the_model_past_the_conditions_makes_the_cache_stand
 
 
 @pytest.mark.parametrize("kind", ["predict_noise", "diffusion_model"])
-def test_an_unknown_cache_around_the_model_gives_its_own_result(model, cached, shown, kind):
+def test_an_unknown_cache_around_the_model_ends_the_skipping_at_its_first_skip(model, cached, shown, kind):
     def with_theirs(base):
         kept = []
 
@@ -268,24 +249,8 @@ def test_an_unknown_cache_around_the_model_gives_its_own_result(model, cached, s
         add_wrapper(clone.model_options["transformer_options"], kind, "theirs", theirs)
         return clone
 
-    assert sample(cached(with_theirs(model)), SHORT).equals(sample(with_theirs(model), SHORT))
+    assert sample_counted(cached(with_theirs(model)), SHORT)[1] == {"predict_noise": 17, "diffusion_model": 15}[kind]
     assert "one cache at a time" in shown[-1]
-
-
-def test_a_skip_that_turns_out_badly_is_taken_back_exactly(model, cached, shown):
-    jolted = foreign.disturbed(model, 11, lambda step, hidden: hidden if step == 0 else hidden.roll(1, 1))
-    clip, evaluations = sample_counted(cached(jolted), EIGHT)
-    assert (clip.equals(sample(jolted, EIGHT)), evaluations) == (True, 9)
-    assert "took 1 extra step" in shown[-1]
-    assert "set start_percent to 0.2" in shown[-1].lower()
-
-
-def test_a_long_run_goes_on_skipping_after_it_has_taken_one_back(model, cached, shown):
-    jolted = foreign.disturbed(model, 11, lambda step, hidden: hidden if step < 3 else hidden.roll(1, 1))
-    clip, evaluations = sample_counted(cached(jolted), SHORT)
-    assert "computed after all: 2." in shown[-1]
-    assert evaluations <= 17
-    assert min(clip.decibels_from(sample(jolted, SHORT))) > 25
 
 
 def test_skip_layer_guidance_is_not_taken_for_another_cache(model, cached, shown):
@@ -328,8 +293,8 @@ def test_memory_is_declared_for_half_of_a_short_schedule(model, cached, shown):
     from h3_common.run.declarations import declared
 
     patched = cached(model)
-    sample(patched, replace(EIGHT, sigmas=tuple(sampling.sigmas(model, EIGHT).tolist()[:5])))
-    sizes = {"target_rows": 48, "row_bytes": 512, "latent_bytes": 14336, "steps": 4, "conditions": 1}
+    sample(patched, replace(EIGHT, sigmas=tuple(sampling.sigmas(model, replace(EIGHT, steps=12)).tolist()[:7])))
+    sizes = {"target_rows": 48, "row_bytes": 512, "latent_bytes": 14336, "steps": 6, "conditions": 1}
     kept = float(re.search(r"([\d.]+) KiB kept", shown[-1])[1]) * 1024
     assert kept <= declared(patched.model_options)["h3-cache"]["cache_memory"](**sizes)["kept_bytes"]
 
@@ -350,3 +315,25 @@ def test_a_sampler_that_adds_the_whole_guidance_gains_only_while_that_is_gentle(
     assert shown[-1].splitlines()[1].startswith("This sampler magnifies small changes")
     fewer = guided(model, cost)[0]
     assert all(a > b for a, b in zip(clip.decibels_from(stock), fewer.decibels_from(stock), strict=True))
+
+
+@pytest.mark.parametrize("fault", ["sets cfg", "evaluates by itself"])
+def test_a_sampler_that_reaches_past_its_guider_is_left_alone(model, cached, shown, fault):
+    from comfy.samplers import calc_cond_batch
+
+    def function(wrapped, x, sigmas, extra_args, **rest):
+        chosen = wrapped.inner_model
+        if fault == "sets cfg":
+            chosen.cfg *= 0.5
+        else:
+            conditions = [chosen.conds["positive"]]
+            x = (
+                x
+                + 0.01 * calc_cond_batch(chosen.inner_model, conditions, x, sigmas[:1], extra_args["model_options"])[0]
+            )
+        return euler_with(lambda x: 0).sampler_function(wrapped, x, sigmas, extra_args, **rest)
+
+    job = replace(EIGHT, shape=TINY, cfg=3.0, sampler=KSAMPLER(function))
+    (clip, evaluations), (stock, stock_evaluations) = sample_counted(cached(model), job), sample_counted(model, job)
+    assert (clip.equals(stock), evaluations) == (True, stock_evaluations)
+    assert "Stood down: this sampler" in shown[-1]

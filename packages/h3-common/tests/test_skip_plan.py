@@ -12,8 +12,7 @@ from h3_common.caching import audit
 from h3_common.caching.forecast import combine, extrapolation, interpolation
 from h3_common.caching.memory_use import widest_plan
 from h3_common.caching.rehearsal import SamplerTraits
-from h3_common.caching.saved_state import SavedState
-from h3_common.caching.skip_plan import NO_BETTER, TOO_FAST, TOO_NOISY, Evidence, SkipLimits, SkipPlan, skipped_in_a_row
+from h3_common.caching.skip_plan import NOT_FINITE, TOO_FAST, TOO_FEW, TOO_NOISY, SkipLimits, SkipPlan, skipped_in_a_row
 from h3_common.caching.summary import duration
 from h3_common.model.schedule import Schedule
 
@@ -30,7 +29,7 @@ def plan(steps, traits=EULER, limits=DEFAULTS):
 def skipped_under(chosen, risk):
     skipped = []
     for step in range(chosen.schedule.steps):
-        if chosen.decide(step, skipped, Evidence(risk(step))).skip:
+        if chosen.decide(step, skipped, risk(step)).skip:
             skipped.append(step)
     return skipped
 
@@ -39,15 +38,13 @@ def skipped_under(chosen, risk):
     ("steps", "traits", "planned"),
     [
         (20, SECOND_ORDER, [2, 4, 6, 8, 10, 12, 14, 16]),
-        (20, HIGHER_ORDER, [2, 4, 6, 8, 10, 12, 14]),
-        (20, ER_SDE, [7, 9, 11, 13, 15]),
+        (20, HIGHER_ORDER, [2, 4, 6, 8, 10, 12, 14, 16]),
+        (20, ER_SDE, [8, 10, 12, 14, 16]),
         (20, ANCESTRAL, []),
-        (8, EULER, [1, 3, 5]),
+        (8, EULER, [2, 4]),
         (8, SECOND_ORDER, [2, 4]),
-        (10, EULER | {"guided": True}, [2, 4, 6]),
-        (9, EULER | {"guided": True}, []),
-        (8, SECOND_ORDER | {"guided": True}, []),
-        (6, EULER, [1, 3]),
+        (10, EULER, [2, 4, 6]),
+        (6, EULER, []),
         (5, EULER, []),
         (4, EULER, []),
     ],
@@ -64,20 +61,20 @@ def test_a_rough_start_puts_the_skips_off():
     assert skipped_under(plan(20, SECOND_ORDER), lambda step: 0.1 if step < 4 else 0.01) == [4, 5, 7, 8, 10, 12, 14, 16]
 
 
-def test_a_short_run_needs_a_far_smoother_course_and_says_so():
-    evidence = Evidence(0.04)
-    assert plan(8, EULER).decide(3, [1], evidence).skip
-    assert plan(8, SECOND_ORDER).decide(2, [], evidence).reason == NO_BETTER.reason
-    assert plan(8, SECOND_ORDER).decide(2, [], Evidence(0.01)).skip
-    assert plan(20, ANCESTRAL).why_none() == TOO_NOISY
+def test_a_single_skip_is_not_taken_and_the_plan_says_why():
+    assert skipped_under(plan(8, EULER), lambda step: 0.2 if step < 3 else 0.01) == [3, 5]
+    assert skipped_under(plan(8, EULER), lambda step: 0.2 if step < 4 else 0.01) == []
+    assert (plan(6).why_none(), plan(20, ANCESTRAL).why_none()) == (TOO_FEW, TOO_NOISY)
 
 
-@pytest.mark.parametrize("evidence", [Evidence(0.2), Evidence(0.02, erratic_risk=0.02), Evidence(math.inf)])
-def test_bad_evidence_stops_the_next_skip(evidence):
-    assert plan(20).decide(6, [2, 4], Evidence(0.02)).skip
-    verdict = plan(20).decide(6, [2, 4], evidence)
-    assert not verdict.skip
-    assert (verdict.reason == TOO_FAST.reason) == math.isfinite(evidence.risk)
+def test_nothing_is_skipped_without_an_audit_whatever_is_allowed():
+    assert skipped_under(plan(20, EULER, SkipLimits(1.0, most_in_a_row=10)), lambda step: None) == []
+
+
+@pytest.mark.parametrize(("risk", "verdict"), [(0.2, TOO_FAST), (math.inf, NOT_FINITE), (math.nan, NOT_FINITE)])
+def test_a_high_risk_stops_the_next_skip(risk, verdict):
+    assert plan(20).decide(6, [2, 4], 0.02).skip
+    assert plan(20).decide(6, [2, 4], risk)[:2] == verdict[:2]
 
 
 @given(
@@ -93,7 +90,7 @@ def test_limits_hold_and_a_higher_threshold_never_plans_less(steps, traits, thre
     for step in higher:
         assert window[0] - 1e-8 <= step / steps <= window[1] + 1e-8
         assert skipped_in_a_row(step, higher) < most
-        assert 1 <= step < steps - 1
+        assert 2 <= step < steps - 1
 
 
 def curve(schedule, steps, power):
@@ -105,7 +102,7 @@ def curve(schedule, steps, power):
 def test_a_parabola_in_time_is_forecast_exactly_once_an_audit_has_seen_it():
     schedule = Schedule.even(10)
     values = curve(schedule, [0, 1, 2, 4, 6], 2)
-    bend = audit.audit(schedule, {step: values[step] for step in (0, 1, 2)}, 4, values[4], 0.5).bend
+    bend = audit.best_bend(schedule, {step: values[step] for step in (0, 1, 2, 4)})
     weights = extrapolation(schedule, [0, 1, 2, 4], 6, bend)
     torch.testing.assert_close(combine(weights.values(), map(values.get, weights)), values[6], rtol=1e-4, atol=0)
 
@@ -116,37 +113,18 @@ def test_a_cubic_is_interpolated_exactly():
     torch.testing.assert_close(combine(weights.values(), map(values.get, weights)), values[6])
 
 
-def test_an_audit_predicts_the_error_of_a_line_that_reaches_further():
+def test_the_first_audit_takes_the_whole_change_for_an_error_and_later_ones_what_a_line_missed():
     schedule = Schedule.even(10)
-    values = curve(schedule, range(6), 2)
-    latest = audit.audit(schedule, {0: values[0], 1: values[1]}, 2, values[2], 0.0)
-    known = {step: values[step] for step in (0, 1, 2)}
-    assert audit.expected_error(schedule, known, latest, 5) == pytest.approx(
-        audit.audit(schedule, known, 5, values[5], 0.0).error, rel=1e-3
-    )
+    line, parabola = curve(schedule, range(6), 1), curve(schedule, range(6), 2)
+    first = audit.expected_error(schedule, {step: line[step] for step in (0, 1)}, 3)
+    assert first == pytest.approx(audit.size(line[3] - line[1]), rel=1e-3)
+    missed = parabola[5] - (4 * parabola[2] - 3 * parabola[1])
+    later = audit.expected_error(schedule, {step: parabola[step] for step in (0, 1, 2)}, 5)
+    assert later == pytest.approx(audit.size(missed), rel=1e-3)
 
 
 def test_a_forecast_does_not_bend_with_noise():
-    values = {step: torch.full((2,), 5.0 + step % 2) for step in range(3)}
-    found = audit.audit(Schedule.even(10), values, 3, torch.full((2,), 6.0), 0.5)
-    assert (found.bend, found.erratic) == (0, True)
-
-
-def test_saved_state_puts_back_what_a_node_remembers_and_leaves_a_model_alone():
-    class Memory:
-        calls = 0
-
-    count, memory, history, net = 0, Memory(), {"sigmas": []}, torch.nn.Linear(1, 1)
-
-    def hook():
-        nonlocal count
-        count, memory.calls, net.calls = count + 1, memory.calls + 1, 1
-        history["sigmas"].append(1)
-
-    state = SavedState([{"key": [hook]}])
-    hook()
-    state.restore()
-    assert (count, memory.calls, history, net.calls) == (0, 0, {"sigmas": []}, 1)
+    assert audit.best_bend(Schedule.even(10), {step: torch.full((2,), 5.0 + step % 2) for step in range(4)}) == 0
 
 
 @pytest.mark.parametrize(("seconds", "text"), [(0.26, "0.3 s"), (59.7, "1 min 0 s"), (190.2, "3 min 10 s")])

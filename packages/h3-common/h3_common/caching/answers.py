@@ -1,231 +1,240 @@
-"""Each step's answer for each condition, before CFG, kept so that the sampler can be run again at no cost.
+"""The answers of a run so far: each condition's, to forecast from, and the guider's, to replay the sampler from.
 
-An answer is kept as each stream's own velocity. That is smooth in time, so it can be forecast and interpolated, and it
-still fits when a correction has moved the latent a little.
+Guidance is never run again. So when a condition's guess is corrected, the guided answer moves by that correction,
+times the condition's weight in it. A least-squares fit finds the weights: 1 at CFG 1, and 3 and −2 at CFG 3.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..host.sampling import ConditionsCall, VelocityTerms
+from ..host.sampling import Guided, Shapes
 from ..memory.storage import Store
-from ..model.rows import STREAMS
-from ..model.schedule import Schedule
 from . import audit, tuning
-from .audit import Audit
-from .forecast import Weights, extrapolation, interpolation, sample_of
-from .skip_plan import Evidence
-
-Name = Hashable  # of a condition, and of which of a step's calls it is in
+from .forecast import combine, extrapolation, interpolation
+from .forms import Form
+from .samples import stream_samples, streams_of
 
 
-class _Stream(NamedTuple):
-    """What the audits know of one stream of a computed answer."""
+class Name(NamedTuple):
+    """Tells an answer from the others of its step. The same name in other steps gives its course."""
 
-    sample: Tensor
-    audit: Audit | None
-    content: float  # the size of all that the latent holds besides the noise that it began with
+    call: int  # which of the sampler's calls in the step it belongs to
+    source: Hashable  # a condition, or one of `_OUTPUTS`
+
+
+_OUTPUTS = _GUIDED, _NEGATIVE = Guided._fields
+Mix = dict[Name, float]  # the weight of each condition in one stream of the guider's answer
 
 
 @dataclass
 class _Answer:
-    video_values: int
-    streams: list[_Stream] = field(default_factory=list)  # none for a guess
-    computed_from: Tensor | None = None  # the latent, until a replay has shown where the correction moved it
+    shapes: Shapes
+    guessed: bool
+    samples: list[Tensor]  # of each stream, in the form that is kept
+    mixes: list[Mix] = field(default_factory=list)  # for each stream of the guider's, if it is made of whole conditions
 
 
 @dataclass
-class KeptStep:
-    skipped: bool
-    exact: bool  # no step before it was skipped, so its answers are also kept to the bit
-    latent_sample: Tensor | None  # what the sampler gave the model, while a replay must give the same
+class _Step:
     answers: dict[Name, _Answer] = field(default_factory=dict)
+    content: list[float] = field(default_factory=list)  # of each stream: all that it holds besides its first noise
+    moved_calls: set[int] = field(default_factory=set)  # whose latent is kept until a replay shows where it has moved
 
 
 class Answers:
-    def __init__(self, schedule: Schedule, store: Store, noisy: bool, gap_move: float) -> None:
-        self._schedule, self._store, self._noisy, self._gap_move = schedule, store, noisy, gap_move
-        self.steps: list[KeptStep] = []
-        self._first_noise: dict[tuple[Name, int], Tensor] = {}  # a sample, for each condition and stream
+    def __init__(self, form: Form, shapes: Shapes, store: Store) -> None:
+        self._form, self._schedule, self._shapes, self._store = form, form.schedule, shapes, store
+        self._steps: list[_Step] = []
+        self._first_noise: list[Tensor] = []  # a sample of each stream
+        self._to_fit: dict[Name, list[Tensor]] = {}  # samples of the denoised conditions of the present call
 
     @property
-    def skipped(self) -> list[int]:
-        return [step for step, kept in enumerate(self.steps) if kept.skipped]
+    def _latest(self) -> int:
+        return len(self._steps) - 1
 
-    def begin_step(self, skipped: bool, latent_sample: Tensor) -> None:
-        self.steps.append(KeptStep(skipped, not skipped and not self.skipped, latent_sample))
-        # An exact step is replayed from its exact answers, so it needs its velocities only while estimates use them.
-        old = len(self.steps) - 1 - tuning.INTERPOLATION_POINTS
-        if self.steps[-1].exact and old >= 0:
-            for name in self.steps[old].answers:
-                self._store.drop(("velocity", old, name))
+    def begin_step(self, latent_samples: Sequence[Tensor]) -> None:
+        self._steps.append(_Step())
+        step = self._latest
+        sigmas = self._schedule.stream_sigmas(step)
+        for stream, sample in enumerate(latent_samples):
+            own = sample * self._form.factors(step, stream).own_scale
+            if step == 0:
+                self._first_noise.append(own / sigmas[stream])
+            held = audit.size((own - sigmas[stream] * self._first_noise[stream]).nan_to_num())
+            self._steps[step].content.append(0.0 if self._form.noisy else held)
+        computed = [earlier for earlier in range(step) if not self._is_guess(earlier)]
+        for earlier in computed[: 1 - tuning.INTERPOLATION_POINTS][-2:]:  # no estimate reaches back to these
+            self._drop_conditions(earlier)
 
-    def keep(self, name: Name, call: ConditionsCall, denoised: Tensor) -> None:
-        """The model's answer in the latest step."""
-        step, video_values = len(self.steps) - 1, call.video_values()
-        assert video_values is not None
-        kept = self.steps[step]
-        velocity = (call.latent - denoised).div_(self._schedule.sigmas[step])
-        terms = self._audio_terms(call, step)
-        velocity[..., video_values:].sub_(call.latent[..., video_values:], alpha=terms.of_latent).div_(terms.of_own)
-        self._store.put(("velocity", step, name), velocity)
-        if kept.exact:
-            self._store.put(("denoised", step, name), denoised.clone())  # guidance nodes may write to theirs
-        answer = _Answer(video_values)
-        if not kept.skipped:
-            streams = zip(*(whole.tensor_split([video_values], -1) for whole in (call.latent, velocity)), strict=True)
-            for stream, (latent, own_velocity) in enumerate(streams):
-                answer.streams.append(
-                    self._audited_stream(name, stream, sample_of(latent), sample_of(own_velocity), terms)
-                )
-        if self._follows_a_short_skip(step) and not kept.skipped:
-            answer.computed_from = call.latent.clone()
-        kept.answers[name] = answer
+    def can_forecast(self, name: Name) -> bool:
+        return len(self._computed_with(name, before=self._latest)) >= 2
 
-    def keep_forecast(self, name: Name) -> None:
-        """An extrapolation of the computed steps, as the answer in the latest step."""
-        step, known = len(self.steps) - 1, self.computed_with(name)
-        weights = [extrapolation(self._schedule, known, step, self._bend(name, stream)) for stream in (0, 1)]
-        video_values = self.steps[known[-1]].answers[name].video_values
-        self._store.put(("velocity", step, name), self._weighted(name, video_values, *weights))
-        self.steps[step].answers[name] = _Answer(video_values)
+    def forecast(self, name: Name, latent: Tensor) -> Tensor:
+        """A condition's denoised latent in the latest step."""
+        step = self._latest
+        known = self._computed_with(name, before=step)
+        shapes = self._steps[known[-1]].answers[name].shapes
+        # All conditions bend alike, because guidance multiplies any difference between them.
+        bends = [audit.best_bend(self._schedule, self._course(_GUIDED, stream)) for stream in range(len(self._shapes))]
+        weights = [extrapolation(self._schedule, known, step, bend) for bend in bends]
+        terms = {(other, name): [each[other] for each in weights] for other in weights[0]}
+        return self._form.denoised(step, self._sum(terms, shapes), latent, shapes)
 
-    def recall(self, step: int, name: Name, call: ConditionsCall) -> Tensor:
-        """The denoised latent, for the latent of `call`."""
-        if self.steps[step].exact:
-            return self._store.get(("denoised", step, name)).clone()
-        video_values, terms = self.steps[step].answers[name].video_values, self._audio_terms(call, step)
-        if self.steps[step].answers[name].computed_from is not None:
-            self._follow_the_move(step, name, call)
-        velocity = self._store.get(("velocity", step, name)).clone()
-        velocity[..., video_values:].mul_(terms.of_own).add_(call.latent[..., video_values:], alpha=terms.of_latent)
-        return velocity.mul_(-self._schedule.sigmas[step]).add_(call.latent)
+    def keep_condition(self, name: Name, latent: Tensor, denoised: Tensor, shapes: Shapes, guessed: bool) -> None:
+        self._keep(name, latent, denoised, shapes, guessed)
+        self._to_fit[name] = stream_samples(denoised, shapes)
 
-    def computed_with(self, name: Name) -> list[int]:
+    def keep_guided(self, call: int, latent: Tensor, guided: Guided) -> None:
+        """What the guider made of the conditions that were kept since its last answer."""
+        step, conditions, self._to_fit = self._steps[-1], self._to_fit, {}
+        guessed = any(step.answers[name].guessed for name in conditions)
+        whole = conditions and all(step.answers[name].shapes == self._shapes for name in conditions)
+        for output, denoised in zip(_OUTPUTS, guided, strict=True):
+            if denoised is not None:
+                answer = self._keep(Name(call, output), latent, denoised, self._shapes, guessed)
+                for stream, sample in enumerate(stream_samples(denoised, self._shapes) if whole else ()):
+                    answer.mixes.append(_fit({name: each[stream] for name, each in conditions.items()}, sample))
+        if not guessed and self._follows_a_short_skip():
+            self._store.put(("latent", self._latest, call), latent.clone())
+            step.moved_calls.add(call)
+
+    def recall(self, step: int, call: int, latent: Tensor) -> Guided:
+        """The guider's answer, for `latent`."""
+        if call in self._steps[step].moved_calls:
+            self._follow_the_move(step, call, latent)
+        names = (name for output in _OUTPUTS if (name := Name(call, output)) in self._steps[step].answers)
+        kept = (self._store.get((step, name)).clone() for name in names)
+        return Guided(*(self._form.denoised(step, each, latent, self._shapes) for each in kept))
+
+    def risk(self, gap_move: float) -> float | None:
+        """Of skipping the latest step, in the worse stream. None until an audit has measured the run."""
+        step, risks = self._latest, []
+        for stream, content in enumerate(self._steps[step].content):
+            course, negative = self._course(_GUIDED, stream), self._course(_NEGATIVE, stream)
+            if len(course) < 2:
+                return None
+            risk = audit.expected_error(self._schedule, course, step)
+            gaps = {at: course[at] - negative[at] for at in course if at in negative}
+            if gap_move and len(gaps) >= 2:
+                gap_leverage = gap_move / self._euler_move(step, stream)
+                risk = max(risk, audit.expected_error(self._schedule, gaps, step) * gap_leverage)
+            risks.append(risk * audit.exposure(self._schedule, stream, step, content))
+        return max(risks)
+
+    def correct(self, step: int) -> list[float]:
+        """Interpolate the guesses at `step`, as the latest step is computed. Returns the risk that each stream had."""
+        answers, first = self._steps[step].answers, Name(0, _GUIDED)
+        changes: dict[Name, Tensor] = {}
+        for name, answer in answers.items():  # A call's conditions come before what the guider made of them.
+            if not answer.guessed:
+                continue
+            if name.source in _OUTPUTS and answer.mixes:
+                self._move_with_conditions(step, name, changes)
+            elif name in self._steps[-1].answers and (name.source in _OUTPUTS or answer.shapes == self._shapes):
+                weights = interpolation(self._schedule, self._computed_with(name), step)
+                better = self._sum({(at, name): [weight] * 2 for at, weight in weights.items()}, self._shapes)
+                if name.source in _OUTPUTS:  # as under context windows, whose conditions are only parts of the clip
+                    self._store.put((step, name), better)
+                else:
+                    changes[name] = better.sub_(self._store.get((step, name)))
+        self._drop_conditions(step)
+        after = stream_samples(self._store.get((step, first)), self._shapes)
+        return [
+            audit.size(new - old) * audit.exposure(self._schedule, stream, step, self._steps[-1].content[stream])
+            for stream, (new, old) in enumerate(zip(after, answers[first].samples, strict=True))
+        ]
+
+    def _move_with_conditions(self, step: int, name: Name, changes: Mapping[Name, Tensor]) -> None:
+        answers, kept = self._steps[step].answers, self._store.get((step, name))
+        first_change = next(iter(changes.values()), None)
+        for stream, mix in enumerate(answers[name].mixes):
+            for condition, weight in mix.items():
+                # A condition that has just ended moves with the first one: CFG multiplies any gap between them.
+                change = changes.get(condition, first_change)
+                if answers[condition].guessed and change is not None:
+                    streams_of(kept, self._shapes)[stream].add_(streams_of(change, self._shapes)[stream], alpha=weight)
+        self._store.put((step, name), kept)
+
+    def _follows_a_short_skip(self) -> bool:
+        before = self._latest - 1
+        after_a_skip = before >= 0 and self._is_guess(before) and not self._form.noisy
+        return after_a_skip and self._schedule.length(before) < tuning.LONGEST_STEP_WITH_RESPONSE
+
+    def _follow_the_move(self, step: int, call: int, latent: Tensor) -> None:
+        """Change a call's answers as the model would have, had it been given the corrected `latent`."""
+        kept = self._steps[step]
+        kept.moved_calls.remove(call)
+        move = (latent - self._store.get(("latent", step, call))).contiguous()
+        self._store.drop(("latent", step, call))
+        for stream, part in enumerate(streams_of(move, self._shapes)):
+            sigma = self._schedule.stream_sigmas(step)[stream]
+            response = max(1.0, 1 / (max(1 - sigma, kept.content[stream]) + tuning.RESPONSE_DAMPING))
+            part.mul_((1 - response) * self._form.factors(step, stream).own_scale / sigma)
+        for name, answer in kept.answers.items():
+            if name.call == call and answer.shapes == self._shapes:
+                self._store.put((step, name), self._store.get((step, name)).add_(move))
+
+    def _keep(self, name: Name, latent: Tensor, denoised: Tensor, shapes: Shapes, guessed: bool) -> _Answer:
+        kept = self._form.kept(self._latest, denoised, latent, shapes)
+        answer = self._steps[-1].answers[name] = _Answer(shapes, guessed, stream_samples(kept, shapes))
+        self._store.put((self._latest, name), kept)
+        return answer
+
+    def _drop_conditions(self, step: int) -> None:
+        for name in self._steps[step].answers:
+            if name.source not in _OUTPUTS:
+                self._store.drop((step, name))
+
+    def _is_guess(self, step: int) -> bool:
+        return any(answer.guessed for answer in self._steps[step].answers.values())
+
+    def _computed_with(self, name: Name, before: int | None = None) -> list[int]:
         """The latest computed steps, as far back as each has an answer of this name."""
         found: list[int] = []
-        for step, kept in reversed(list(enumerate(self.steps))):
-            if not kept.skipped and name in kept.answers:
-                found.insert(0, step)
-            elif not kept.skipped and step < len(self.steps) - 1:  # the latest step may still be waiting for it
+        for step in reversed(range(len(self._steps) if before is None else before)):
+            if self._is_guess(step):
+                continue
+            if name not in self._steps[step].answers or len(found) == tuning.INTERPOLATION_POINTS:
                 break
-        return found[-tuning.INTERPOLATION_POINTS :]
+            found.insert(0, step)
+        return found
 
-    def evidence(self, step: int) -> Evidence:
-        """For skipping `step`, which is the next one."""
-        risks, erratic = [0.0], [0.0]
-        for name, stream in self._audited():
-            samples = self._samples(name, stream)
-            _, latest, content = self.steps[max(samples)].answers[name].streams[stream]
-            error = audit.expected_error(self._schedule, samples, latest, step)
-            risks.append(error * audit.exposure(self._schedule, stream, step, content))
-            if latest is not None and latest.erratic and not self._noisy:
-                erratic.append(risks[-1])
-        return Evidence(max(*risks, *self._gap_risks(step), 0.0), max(erratic))
+    def _course(self, output: str, stream: int) -> dict[int, Tensor]:
+        """Samples of an output at the computed steps before the latest, as the last one's guidance would have mixed it.
 
-    def risks_taken(self, step: int) -> list[float]:
-        """For each stream, the risk that skipping `step` turned out to have. The latest step is the one after it."""
-        risks = [0.0] * len(STREAMS)
-        for name, stream in self._audited():
-            if name in self.steps[step].answers:
-                samples = self._samples(name, stream)
-                size = audit.correction_size(self._schedule, samples, step, self._bend(name, stream, before=step))
-                content = self.steps[-1].answers[name].streams[stream].content
-                risks[stream] = max(risks[stream], size * audit.exposure(self._schedule, stream, step, content))
-        return risks
+        So an audit sees how guidance multiplies an error, and takes no change of CFG for one.
+        """
+        name = Name(0, output)
+        known = self._computed_with(name, before=self._latest)
+        mixes = self._steps[known[-1]].answers[name].mixes if known else []
+        mix = mixes[stream] if mixes else {name: 1.0}
+        shared = min((self._computed_with(each, before=self._latest) for each in mix), key=len)
+        return {
+            step: combine(mix.values(), (self._steps[step].answers[each].samples[stream] for each in mix))
+            for step in shared
+        }
 
-    def correct(self, step: int) -> None:
-        """Put interpolations in place of the guesses at `step`. The latest step is the computed one after it."""
-        guessed, following = self.steps[step].answers, self.steps[-1].answers
-        ended = [name for name in guessed if name not in following]
-        for name in (name for name in guessed if name in following):
-            weights = interpolation(self._schedule, self.computed_with(name), step)
-            better = self._weighted(name, guessed[name].video_values, weights, weights)
-            # Where guidance has just ended, its condition moves with this one: CFG multiplies any gap between them.
-            while ended:
-                guess = self._store.get(key := ("velocity", step, ended.pop()))
-                if guess.shape == better.shape:
-                    self._store.put(key, (better - self._store.get(("velocity", step, name))).add_(guess))
-            self._store.put(("velocity", step, name), better)
-        for kept in self.steps[step + 1 :]:
-            kept.latent_sample = None
+    def _euler_move(self, step: int, stream: int) -> float:
+        return 1 - self._schedule.stream_sigmas(step + 1)[stream] / self._schedule.stream_sigmas(step)[stream]
 
-    def forget_from(self, first: int) -> None:
-        for step, kept in enumerate(self.steps[first:], first):
-            for name in kept.answers:
-                self._store.drop(("velocity", step, name))
-                self._store.drop(("denoised", step, name))
-        del self.steps[first:]
-
-    def _gap_risks(self, step: int) -> Iterator[float]:
-        """For a sampler that adds the whole gap between two conditions in each step, however short that is."""
-        names = list(dict.fromkeys(name for name, _ in self._audited()))
-        if not self._gap_move or len(names) < 2:
-            return
-        for stream in range(len(STREAMS)):
-            first, second = (self._samples(name, stream) for name in names[:2])
-            gaps = {at: first[at] - second[at] for at in first if at in second and first[at].shape == second[at].shape}
-            content = self.steps[max(first)].answers[names[0]].streams[stream].content
-            yield audit.gap_risk(self._schedule, gaps, stream, step, content) * self._gap_move
-
-    def _follows_a_short_skip(self, step: int) -> bool:
-        after_a_skip = step > 0 and self.steps[step - 1].skipped and not self._noisy
-        return after_a_skip and self._schedule.length(step - 1) < tuning.LONGEST_STEP_WITH_RESPONSE
-
-    def _follow_the_move(self, step: int, name: Name, call: ConditionsCall) -> None:
-        """Change an answer as the model would have, had it been given the corrected latent of `call`."""
-        answer = self.steps[step].answers[name]
-        assert answer.computed_from is not None
-        move, answer.computed_from = answer.computed_from.neg_().add_(call.latent), None
-        sigmas, carried = self._schedule.stream_sigmas(step), self._audio_terms(call, step).of_latent != 0
-        for stream, part in enumerate(move.tensor_split([answer.video_values], -1)):
-            held = max(1 - sigmas[stream], answer.streams[stream].content)
-            response = max(1.0, 1 / (held + tuning.RESPONSE_DAMPING))
-            part.mul_((1 - response) / sigmas[0 if carried else stream])
-        self._store.put(("velocity", step, name), move.add_(self._store.get(("velocity", step, name))))
-
-    def _audited(self) -> Iterator[tuple[Name, int]]:
-        """Each stream of each condition of the latest computed step."""
-        latest = next((kept for kept in reversed(self.steps) if not kept.skipped), None)
-        return ((name, stream) for name in (latest.answers if latest else ()) for stream in range(len(STREAMS)))
-
-    def _samples(self, name: Name, stream: int) -> dict[int, Tensor]:
-        return {step: self.steps[step].answers[name].streams[stream].sample for step in self.computed_with(name)}
-
-    def _bend(self, name: Name, stream: int, before: float = torch.inf) -> float:
-        known = [step for step in self.computed_with(name) if step < before]
-        latest = self.steps[known[-1]].answers[name].streams[stream].audit if known else None
-        return tuning.FIRST_BEND if latest is None else latest.bend
-
-    def _weighted(self, name: Name, video_values: int, of_video: Weights, of_audio: Weights) -> Tensor:
-        """A sum of kept velocities. They are fetched one at a time, as they may be in host memory."""
+    def _sum(self, terms: Mapping[Hashable, Sequence[float]], shapes: Shapes) -> Tensor:
+        """Of kept answers, with a weight for each stream. They are fetched one at a time, as they may be in RAM."""
         total = None
-        for step, weight in of_video.items():
-            velocity = self._store.get(("velocity", step, name))
-            total = torch.zeros_like(velocity) if total is None else total
-            total[..., :video_values].add_(velocity[..., :video_values], alpha=weight)
-            total[..., video_values:].add_(velocity[..., video_values:], alpha=of_audio[step])
+        for key, weights in terms.items():
+            kept = self._store.get(key)
+            total = torch.zeros_like(kept) if total is None else total
+            for into, part, weight in zip(streams_of(total, shapes), streams_of(kept, shapes), weights, strict=False):
+                into.add_(part, alpha=weight)
         assert total is not None
         return total
 
-    def _audio_terms(self, call: ConditionsCall, step: int) -> VelocityTerms:
-        shifts = self._schedule.video_shift, self._schedule.audio_shift
-        return call.audio_terms(*self._schedule.stream_sigmas(step), shifts)
 
-    def _audited_stream(
-        self, name: Name, stream: int, latent: Tensor, velocity: Tensor, terms: VelocityTerms
-    ) -> _Stream:
-        step = len(self.steps) - 1
-        sigmas = self._schedule.stream_sigmas(step)
-        if terms.of_latent != 0:  # the audio is carried on the video's sigmas
-            latent = latent * (sigmas[stream] / sigmas[0])
-        noise = self._first_noise.setdefault((name, stream), latent / sigmas[stream])
-        content = 0.0 if self._noisy else audit.size((latent - sigmas[stream] * noise).nan_to_num())
-        # Fresh noise is in each velocity, and does no harm there. The denoised latent shows what would.
-        sample = latent - sigmas[stream] * velocity if self._noisy else velocity
-        found = audit.audit(self._schedule, self._samples(name, stream), step, sample, self._bend(name, stream))
-        return _Stream(sample, found, content)
+def _fit(conditions: Mapping[Name, Tensor], guided: Tensor) -> Mix:
+    columns = torch.stack([*conditions.values(), guided], dim=1).nan_to_num(0, 0, 0).double()
+    # Conditions that differ only by the rounding of fp32 share their weight.
+    weights = torch.linalg.pinv(columns[:, :-1], rtol=1e-5) @ columns[:, -1]
+    return dict(zip(conditions, weights.tolist(), strict=True))

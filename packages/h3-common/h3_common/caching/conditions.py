@@ -1,6 +1,5 @@
 """For a cache that keeps hidden states: which condition a model call belongs to, and when to let one go."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
@@ -15,7 +14,7 @@ class Conditions(Generic[State]):
     def __init__(self, make: Callable[[Hashable], State], drop: Callable[[State], None]) -> None:
         self._make, self._drop = make, drop
         self._states: dict[Hashable, State] = {}
-        self._calls: Counter[Hashable] = Counter()  # in this step
+        self._calls: dict[Hashable, int] = {}  # in this step
         self._used: set[Hashable] = set()
 
     def states(self) -> list[State]:
@@ -31,7 +30,8 @@ class Conditions(Generic[State]):
         """Ask once for each model call."""
         window = call["options"].get("context_window")
         condition = (*call["options"].get("uuids", ()), *(window.index_list if window is not None else ()))
-        self._calls[condition] += 1  # guidance nodes call the model again with the same condition and other patches
+        # Guidance nodes call the model again, with the same condition and other patches.
+        self._calls[condition] = self._calls.get(condition, 0) + 1
         name = condition, self._calls[condition], *(latent.shape for latent in call["latents"])
         self._used.add(name)
         if name not in self._states:

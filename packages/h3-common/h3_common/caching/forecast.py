@@ -41,9 +41,3 @@ def combine(factors: Iterable[float], tensors: Iterable[Tensor]) -> Tensor:
 def relative_error(estimate: Tensor, truth: Tensor) -> Tensor:
     """L2, as a scalar tensor."""
     return (estimate.float() - truth).norm() / truth.float().norm().clamp(min=1e-30)
-
-
-def sample_of(values: Tensor) -> Tensor:
-    """A few thousand of `values`, on the CPU. The stride is odd, so it misses no column of a frame."""
-    flat = values.flatten()
-    return flat[:: len(flat) // tuning.SAMPLED_VALUES | 1].to("cpu", torch.float32, copy=True)

@@ -12,30 +12,31 @@ from .cache import usual_plan
 from .rehearsal import SamplerTraits
 from .skip_plan import SkipLimits, SkipPlan
 
-# Beside a model call, the sampler's copy of the noise. Between calls, for each condition, a sum, a fetched
-# velocity, an answer and the latent that it was computed from.
+# Beside a model call, the sampler's copy of the noise. Between calls, for each condition, a sum, a fetched answer, a
+# guess and its correction.
 _LATENTS_IN_A_CALL, _LATENTS_BETWEEN_CALLS = 1, 4
+_RANDOM_STATE_BYTES = 5056
 _LATENT_ROW_BYTES = 96 * 4  # at most: a video row is a 2×2 patch of 24 channels in fp32, and an audio row is smaller
 
 
 def replay_memory(
     limits: SkipLimits, latent_bytes: int, steps: int, conditions: int, schedule: dict[str, Any] | None = None
 ) -> CacheMemory:
-    """A velocity for each step up to the one after the last skip, and both forms of the answers before the first."""
+    """The guider's answer in each step up to the one after the last skip, and each condition's in the latest few."""
     # Without the run's schedule, assume the first half of a split one, which has skips up to its very end.
     plan = widest_plan(limits, Schedule(**schedule)) if schedule else usual_plan(limits, steps, parts=2)
     if not plan.steps:
         return CacheMemory(kept_bytes=0, working_bytes=0, skipping_bytes=0)
-    # Audits may put the skips off as far as the last open step.
-    kept = plan.last_open_step + 2 + min(plan.last_open_step, tuning.INTERPOLATION_POINTS)
-    # Each step leaves a sample of its latent, and one of each stream of each answer. A sample has up to twice the
-    # nominal count of values, and a latent that is smaller than that is copied whole.
-    nominal = 4 * tuning.SAMPLED_VALUES  # bytes, in fp32
-    copies = conditions + (latent_bytes < 2 * nominal)
-    audit_samples = (plan.last_open_step + 2) * copies * min(latent_bytes, 4 * nominal)
+    kept_steps = plan.last_open_step + 2  # Audits may put the skips off as far as the last open step.
+    outputs = min(conditions, 2)  # Some samplers also read the negative answer.
+    recent = min(kept_steps, tuning.INTERPOLATION_POINTS + limits.most_in_a_row)
+    kept = kept_steps * outputs + recent * conditions + 1  # and the latent that a correction moves
+    # Each step leaves a sample of its latent and of each answer, in two streams of fp32, and torch's random state.
+    sample = min(latent_bytes, 2 * 4 * tuning.SAMPLED_VALUES)
+    samples = (kept_steps + 1) * (1 + outputs + conditions) * sample + 2 * steps * _RANDOM_STATE_BYTES
     return CacheMemory(
-        kept_bytes=kept * conditions * latent_bytes,
-        working_bytes=_LATENTS_IN_A_CALL * latent_bytes + audit_samples,
+        kept_bytes=kept * latent_bytes,
+        working_bytes=_LATENTS_IN_A_CALL * latent_bytes + samples,
         skipping_bytes=_LATENTS_BETWEEN_CALLS * conditions * latent_bytes,
     )
 

@@ -1,5 +1,7 @@
-"""Learn how a sampler behaves from what it does, never from its name: run it on answers that cost nothing."""
+"""Learn how a sampler behaves from what it does, never from its name: run it alone, on answers that cost nothing."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -7,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..host.options import add_wrapper
-from ..host.sampling import ConditionsCall, SamplerCall, stop_if_cancelled
+from ..host.sampling import ConditionsCall, Guided, GuiderCall, SamplerCall, stop_if_cancelled
 from ..model.schedule import same_level
 from . import tuning
-from .forecast import sample_of
-from .saved_state import StartingPoint
+from .random_state import StartingPoint
+from .samples import stream_samples
 
-_KEY = "h3_packs.rehearsal"
-
-ANSWERED_BY_ANOTHER = "another node answers steps without running the model. Use one cache at a time"
-NOT_REPEATABLE = "this sampler, or a guidance node, does not give the same result twice, so no step could be corrected"
+NOT_REPEATABLE = "this sampler does not give the same result twice, so no step can be corrected"
 OWN_STEPS = "this sampler chooses its own steps as it goes, so no skip can be planned"
-OWN_WAY = "this sampler, or another node, calls the model in a way of its own"
+OWN_WAY = "this sampler calls the model in a way of its own"
+
+_MOST_CALLS_A_STEP = 4  # ends a sampler that would never stop. The host's make 3 at most.
+# Each answer is this share of its input. That is nearly nothing, so a sampler that adds no noise only shrinks its
+# latent. It is not quite nothing, in case a sampler divides by the answer's size.
+_ANSWER = 1e-4
 
 
 class Unsuitable(BaseException):
@@ -28,66 +31,70 @@ class Unsuitable(BaseException):
 
 @dataclass(frozen=True)
 class SamplerTraits:
-    sigmas: tuple[float, ...]  # each noise level at which it calls the model, in order
+    sigmas: tuple[float, ...]  # each noise level at which it calls the guider, in order
     leverage: float = 1.0  # how far an answer moves the latent, against Euler. Methods of higher order lean on it more.
     fresh_noise: float = 0.0  # the share of the noise that it replaces in a step, against the share that it removes
-    gap_move: float = 0.0  # the share of the gap between two conditions that it adds in a step, if unusually large
-    guided: bool = False  # whether some step has more than one condition, as under CFG
-    calls: int = 0  # of the model, if that is known. Some samplers call it twice at one level.
+    levels: tuple[int, ...] = ()  # for each call, its place in `sigmas`. Some samplers call twice at one level.
+    # For a sampler that reads the negative answer: the share of the guided one's gap from it that each step adds.
+    gap_moves: tuple[float, ...] = ()
 
 
 class _Pass:
-    """One run of the sampler, with a record of what it gave the model at each noise level."""
+    """One run of the sampler, with a record of what it gave the guider at each noise level.
 
-    def __init__(self, sampler: SamplerCall, start: StartingPoint, kicked: int | None = None) -> None:
-        """At the level `kicked` the answers are raised by 1: at even places all, and at odd ones only the first."""
+    Each level has two places of its own in the latent. A `kicked` pass raises the answers there by 1: at the first
+    place both the guided and the negative one, and at the second only the guided one.
+    """
+
+    def __init__(self, sampler: SamplerCall, start: StartingPoint, kicked: bool = False) -> None:
         self.sigmas: list[float] = []
-        self.videos: list[Tensor] = []
-        self.calls = self._answers = 0
-        self._kicked, self._most_calls = kicked, tuning.MOST_CALLS_A_STEP * len(sampler.sigmas)
-        self._video_values, self.guided = 0, False
-        options = sampler.guider.model_options["transformer_options"]
-        add_wrapper(options, "predict_noise", _KEY, self._sampler_call, outermost=True)
+        self.levels: list[int] = []
+        self.videos: list[Tensor] = []  # a sample at each level
+        self.outcomes: list[Tensor] = []  # what each step left at its two places
+        self.reads_negative = False
+        self._sampler, self._kicked = sampler, kicked
         start.restore()
         try:
-            self.result = sample_of(sampler.run_through(self._answer, None))
-        finally:
-            del options["wrappers"]["predict_noise"][_KEY]
+            self.result = torch.cat(stream_samples(sampler.run_through(self), sampler.shapes))
+        except Exception as error:  # noqa: BLE001  The stock run comes next, and shows a fault that is not ours.
+            raise Unsuitable(f"{OWN_WAY} ({type(error).__name__})") from None
 
     def repeats(self, other: "_Pass") -> bool:
         return self.sigmas == other.sigmas and torch.allclose(self.result, other.result, 1e-5, 1e-12, equal_nan=True)
 
-    def _sampler_call(self, executor: Any, latent: Tensor, timestep: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def guide(self, call: GuiderCall) -> Tensor:
         stop_if_cancelled()
-        self.calls += 1
-        if self.calls > self._most_calls:
+        if len(self.levels) >= _MOST_CALLS_A_STEP * len(self._sampler.sigmas):
             raise Unsuitable(OWN_STEPS)
-        sigma, answers = float(timestep.flatten()[0]), self._answers
-        if new_level := not (self.sigmas and same_level(sigma, self.sigmas[-1])):
-            self.sigmas.append(sigma)
-        denoised = executor(latent, timestep, *args, **kwargs)
-        if self._answers == answers:
-            raise Unsuitable(ANSWERED_BY_ANOTHER)
-        if new_level:
-            self.videos.append(sample_of(latent[..., : self._video_values]))
-        return denoised
+        if call.latent.shape != self._sampler.noise.shape:
+            raise Unsuitable("this sampler changes the size of the clip as it goes")
+        if not (self.sigmas and same_level(call.sigma, self.sigmas[-1])):
+            if self.sigmas:
+                self.outcomes.append(self._places(call.latent).to("cpu", copy=True))
+            self.sigmas.append(call.sigma)
+            self.videos.append(stream_samples(call.latent, self._sampler.shapes)[0])
+        self.levels.append(len(self.sigmas) - 1)
+        self.reads_negative |= bool(call.readers)
+        denoised, negative = (call.latent.contiguous() * _ANSWER for _ in range(2))
+        self._places(denoised).add_(float(self._kicked))
+        self._places(negative)[0].add_(float(self._kicked))
+        return call.answer_with(Guided(denoised, negative))
 
-    def _answer(self, *arguments: Any) -> list[Tensor]:
-        call = ConditionsCall(*arguments)
-        video_values = call.video_values()
-        if video_values is None:
-            raise Unsuitable("this run does not make a picture and its sound together")
-        if not self.sigmas:
-            raise Unsuitable(OWN_WAY)
-        self._answers, self._video_values = self._answers + 1, self._video_values or video_values
-        self.guided |= sum(bool(condition) for condition in call.conditions) > 1
-        # Each condition gets another answer, so that guidance nodes have something to remember.
-        answers = [call.latent * (tuning.REHEARSAL_ANSWER / (1 + position)) for position in range(len(call.conditions))]
-        if len(self.sigmas) - 1 == self._kicked:
-            answers[0] += 1
-            for other in answers[1:]:
-                other[..., ::2] += 1
-        return answers
+    def evaluate(self, call: ConditionsCall) -> list[Tensor]:
+        raise Unsuitable(OWN_WAY)
+
+    def set_on_guider(self, assign: Callable[[], None]) -> None:
+        raise Unsuitable("this sampler changes its guider as it goes")
+
+    def mask(self, function: Callable[[], Tensor], plain: Tensor) -> Tensor:
+        return plain
+
+    def report(self, *arguments: Any) -> None:
+        pass
+
+    def _places(self, latent: Tensor) -> Tensor:
+        first = 2 * (len(self.sigmas) - 1) % (math.prod(self._sampler.shapes[0]) - 1)
+        return latent.flatten()[first : first + 2]
 
 
 def rehearse(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
@@ -98,11 +105,12 @@ def rehearse(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
     try:
         return _traits(replace(sampler, noise=noise, latent_image=torch.zeros_like(noise), denoise_mask=mask), start)
     finally:
-        start.restore_all()
+        start.restore()
 
 
 def _traits(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
-    first = _Pass(sampler, start)
+    with start:
+        first = _Pass(sampler, start)
     sigmas = first.sigmas
     if not sigmas:
         raise Unsuitable(OWN_WAY)
@@ -110,13 +118,11 @@ def _traits(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
         raise Unsuitable("this sampler goes back to a higher noise level between its calls of the model")
     if sigmas[0] > 1:
         raise Unsuitable("the sigmas start above 1, which is more noise than H3 knows")
-    traits = SamplerTraits(tuple(sigmas), guided=first.guided, calls=first.calls)
+    traits = SamplerTraits(tuple(sigmas), levels=tuple(first.levels))
     if len(sigmas) < 3:
         return traits
     middle = (len(sigmas) - 1) // 2
     (sigma, next_sigma), (before, after) = sigmas[middle : middle + 2], first.videos[middle : middle + 2]
-    if before.shape != after.shape:
-        raise Unsuitable("this sampler changes the size of the clip as it goes")
     replaced_share = 1 - float(torch.cosine_similarity(before.double(), after.double(), dim=0)) ** 2
     # A step lowers the ratio of the noise's power to the clip's by this share.
     removed_share = 1 - (next_sigma * (1 - sigma) / (sigma * (1 - next_sigma))) ** 2
@@ -124,13 +130,13 @@ def _traits(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
     if traits.fresh_noise > tuning.MOST_FRESH_NOISE:  # nothing will be skipped, and such samplers are slow to rehearse
         return traits
     if not _Pass(sampler, start).repeats(first):
-        start.guidance_remembers = True
-        if not _Pass(sampler, start).repeats(first):
-            raise Unsuitable(NOT_REPEATABLE)
-    kicked = _Pass(sampler, start, middle)
+        raise Unsuitable(NOT_REPEATABLE)
+    kicked = _Pass(sampler, start, kicked=True)
     if kicked.sigmas != sigmas:
         raise Unsuitable(OWN_STEPS)
-    moved, euler_move = (kicked.videos[middle + 1] - after).abs(), 1 - next_sigma / sigma
-    gap_move = float(moved[1::2].max())  # a sample's stride is odd, so its even and odd places are the latent's
-    unusual = gap_move > tuning.LEAST_GAP_LEVERAGE * euler_move
-    return replace(traits, leverage=float(moved[::2].max()) / euler_move, gap_move=gap_move * unusual)
+    moves = (torch.stack(kicked.outcomes) - torch.stack(first.outcomes)).tolist()
+    gap_moves = tuple(abs(guided_alone - both) for both, guided_alone in moves) if first.reads_negative else ()
+    traits = replace(traits, leverage=abs(moves[middle][0]) / (1 - next_sigma / sigma), gap_moves=gap_moves)
+    if not math.isfinite(traits.leverage + traits.fresh_noise):
+        raise Unsuitable(OWN_WAY)
+    return traits

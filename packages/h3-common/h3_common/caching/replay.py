@@ -2,276 +2,267 @@
 
 A skipped step is extrapolated. Once the next step is computed it can be interpolated, which is much closer. The sampler
 has moved on by then, so it is started again from the same noise, and each call up to that point is answered from what
-was kept. That costs no evaluation, and needs no knowledge of the sampler, of guidance or of masks.
+was kept. Only the sampler runs again: each of its calls reaches the guider once, and so costs at most what stock does.
+
+    DECIDING ── a computed step follows a skip ──▶ REPLAYING ── it has caught up ──▶ DECIDING
+        └────── no skip is left, or allowed ─────▶ RESTING
 """
 
 import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..host.sampling import ConditionsCall, SamplerCall, stop_if_cancelled
-from ..model.schedule import Schedule, same_level
+from ..host.sampling import ConditionsCall, Guided, GuiderCall, SamplerCall, stop_if_cancelled
+from ..memory.storage import Store
 from . import tuning
 from .answers import Answers, Name
-from .forecast import relative_error, sample_of
+from .forecast import relative_error
+from .forms import Form
 from .outcome import Outcome
+from .random_state import RandomState, StartingPoint
 from .rehearsal import NOT_REPEATABLE, OWN_STEPS
-from .rivals import BlockWatch
-from .saved_state import SavedState, StartingPoint
-from .skip_plan import NOT_FINITE, TOO_EARLY, TOO_FAST, SkipPlan, Verdict, skipped_in_a_row
+from .rivals import ANSWERED_BY_ANOTHER, BlockWatch
+from .samples import stream_samples
+from .skip_plan import NOT_FINITE, TOO_EARLY, SkipPlan, Verdict
+from .skipper import Skipper
 
-EDITED_BY_CALLBACK = "another node changes the latent after each step, so no step could be corrected"
+BAD_GUESS = "a guess turned out much further off than expected"
+EDITED_BY_CALLBACK = "another node changes the latent after each step, so no step can be corrected"
+STRAY_CALL = "another node calls the model in a way of its own"
+ANOTHER_PROCESS = "another GPU could not go on skipping"
 NEW_PROMPT = Verdict(False, "a prompt begins or ends there")
+_ROUNDING = 1e-4  # how far a replayed latent may lie from the one that it repeats
 
 
-class Skipper:
-    """How a step is skipped. This one skips all of it. A subclass may have the model compute a cheaper guess."""
-
-    runs_the_model = False
-
-    def objection(self, step: int) -> Verdict | None:
-        """Why `step` cannot be skipped, though the plan and the audits allow it."""
-        return None
-
-    def begin_step(self, schedule: Schedule, step: int, skip: bool, later_skips: int) -> None:
-        """Comes before the model calls of each step, for as long as a step may still be skipped."""
-
-    def rest(self) -> None:
-        """Nothing more will be skipped, so all that was kept can go."""
+class Phase(Enum):
+    DECIDING = auto()  # a call goes to the guider, its conditions are computed or guessed, and the answers are kept
+    REPLAYING = auto()  # a call is answered from what was kept
+    RESTING = auto()  # a call goes to the guider, and nothing is kept
 
 
 class _Restart(BaseException):
     """Ends a pass of the sampler. It is no `Exception`, so that no sampler on its way catches it."""
 
 
-class Replay:
-    """One call of the sampler, made in as many passes as there are corrections."""
+@dataclass
+class _Call:
+    """A call of the guider that has been made."""
 
-    def __init__(
-        self,
-        sampler: SamplerCall,
-        start: StartingPoint,
-        plan: SkipPlan,
-        answers: Answers,
-        skipper: Skipper,
-        watch: BlockWatch,
-        outcome: Outcome,
-        note: Callable[[int, Verdict], None],
-    ) -> None:
-        self._sampler, self._start, self._plan, self._answers = sampler, start, plan, answers
-        self._skipper, self._watch, self._outcome, self._note = skipper, watch, outcome, note
-        self._model_state = SavedState(sampler.model_functions())
-        self._uncorrected: list[int] = []
-        self._calls_when_skipped = 0  # in the latest skipped step
-        self._undone_until = -1  # the latest step that was forgotten, which is known to be hard to guess
-        self._reported = 0  # callbacks that the user has had, in any pass
-        self._start_pass()
+    step: int
+    number: int  # within the step
+    latent: Tensor | None  # a sample, as long as a replay must give the same
+    risk: float | None = None  # of skipping its step, if it is the first and the run has been audited
+    evaluations: int = 0
+    random_after: RandomState | None = None  # Guidance may have drawn from the generator that the sampler uses.
+
+
+@dataclass
+class _Place:
+    """How far the present pass of the sampler has come."""
+
+    calls: int = 0
+    callbacks: int = 0
+
+
+@dataclass
+class Replay:
+    """One call of the sampler, made in as many passes as there are corrections. It is a `GoBetween`."""
+
+    sampler: SamplerCall
+    start: StartingPoint
+    plan: SkipPlan
+    store: Store
+    skipper: Skipper
+    watch: BlockWatch
+    outcome: Outcome
+    _phase: Phase = Phase.DECIDING
+    _place: _Place = field(default_factory=_Place)
+    _calls: list[_Call] = field(default_factory=list)
+    _after_callbacks: list[RandomState] = field(default_factory=list)
+    _uncorrected: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        form = Form(self.plan.schedule, self.sampler.audio_terms, self.plan.noisy)
+        self._answers = Answers(form, self.sampler.shapes, self.store)
 
     def run(self) -> Tensor:
-        with self._sampler.progress_bar() as self._bar:
+        with self.sampler.progress_bar() as self._bar:
             while True:
                 try:
-                    result = self._sampler.run_through(self._answer, self._report)
-                    self._end_step()
-                    return result
+                    return self.sampler.run_through(self)
                 except _Restart:
-                    self._outcome.replays += 1
-                    self._start.restore()
-                    self._start_pass()
+                    self._phase, self._place = Phase.REPLAYING, _Place()
+                    self.outcome.replays += 1
+                    self.start.restore()
 
-    def _start_pass(self) -> None:
-        self._step, self._sigma = -1, math.inf
-        self._calls = self._callbacks = 0  # in this step, and in this pass
-        self._replaying = False  # whether this step is answered from what was kept
-        self._resting = False  # whether all the rest of the run is simply computed
-
-    def _report(self, *arguments: Any) -> None:
-        """The sampler's callback. The user gets each once, and after a correction gets the corrected one."""
-        if self._calls >= self._calls_when_skipped:  # or else this step may have more calls to come
-            self._end_step()
-        self._callbacks += 1
-        if self._callbacks > self._reported:
-            self._reported += 1
-            self._bar.update()
-            if self._sampler.callback is not None:
-                self._call_back(self._sampler.callback, arguments)
-
-    def _call_back(self, callback: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        """A callback that writes to the latent is a part of the sampler that no replay would repeat."""
-        latents = [] if self._resting else [each for each in arguments if isinstance(each, Tensor) and each.ndim]
-        before = [sample_of(latent) for latent in latents]
-        callback(*arguments)
-        if not all(torch.allclose(sample_of(a), b, 0, 0, equal_nan=True) for a, b in zip(latents, before, strict=True)):
-            self._stand_down(EDITED_BY_CALLBACK)
-
-    def _answer(self, *arguments: Any) -> list[Tensor]:
-        """Stands where the host would evaluate the conditions."""
+    def guide(self, call: GuiderCall) -> Tensor:
         stop_if_cancelled()
-        call = ConditionsCall(*arguments)
-        if not same_level(sigma := float(call.timestep.flatten()[0]), self._sigma):
-            self._end_step()
-            self._step, self._sigma, self._calls = self._step + 1, sigma, 0
-            self._begin_step(call)
-        names = self._names(call)
-        self._calls += 1
-        if not self._resting:
-            self._require_answerable(names)
-        if self._resting or not (self._replaying or self._answers.steps[-1].skipped):
-            started = time.perf_counter()
-            denoised = call.compute()
-            self._after_computing(call, names, denoised, started)
-            return denoised
-        if not self._replaying:
-            self._calls_when_skipped = self._calls
-            self._guess(call, names)
-        recall = self._answers.recall
-        return [torch.zeros_like(call.latent) if name is None else recall(self._step, name, call) for name in names]
-
-    def _names(self, call: ConditionsCall) -> list[Name | None]:
-        # Guidance nodes evaluate one condition several times in a step, each time with other patches.
-        return [None if name is None else (self._calls, name) for name in call.names(self._sigma)]
-
-    def _begin_step(self, call: ConditionsCall) -> None:
-        step, kept = self._step, self._answers.steps
-        self._replaying = False
-        if self._resting:
-            return
-        latent = sample_of(call.latent)
-        if not self._plan.schedule.is_at(step, self._sigma):
-            self._stand_down(OWN_STEPS)
-        elif step < len(kept):
-            before, kept[step].latent_sample = kept[step].latent_sample, latent
-            self._replaying = True
-            if before is not None and not (
-                before.shape == latent.shape and relative_error(latent, before) < tuning.REPLAY_ROUNDING
-            ):
-                self._stand_down(NOT_REPEATABLE)
-        elif self._outcome.refusal or not (self._uncorrected or self._plan.skips_ahead(step, self._outcome.skipped)):
-            self._rest()
-        else:
-            verdict = self._outcome.verdicts[step] = self._decide(call)
-            self._note(step, verdict)
-            self._answers.begin_step(verdict.skip, latent)
-            if verdict.skip:
-                self._outcome.skipped.append(step)
-                self._uncorrected.append(step)
-            later_skips = self._plan.skips_ahead(step + 1, self._outcome.skipped)
-            self._skipper.begin_step(self._plan.schedule, step, verdict.skip, later_skips)
-
-    def _decide(self, call: ConditionsCall) -> Verdict:
-        """One verdict for all of a step's conditions, because CFG multiplies any difference between them."""
-        step, outcome = self._step, self._outcome
-        if step <= self._undone_until:
-            return Verdict(False, "a skip was taken back here")
-        evidence = outcome.evidence[step] = self._answers.evidence(step)
-        verdict = self._plan.decide(step, outcome.skipped, evidence)
-        if not verdict.skip:
-            return verdict
-        # Step 1 is the only one that may be guessed from a single step.
-        known = [len(self._answers.computed_with(name)) for name in self._names(call) if name is not None]
-        if call.names(self._sigma) != call.names(self._plan.schedule.sigmas[step + 1]):
-            return NEW_PROMPT
-        if min(known, default=0) < min(2, step) or not self._in_latest_computed_step(call):
-            return TOO_EARLY
-        return self._skipper.objection(step) or verdict
-
-    def _in_latest_computed_step(self, call: ConditionsCall) -> bool:
-        return all(self._can_guess(name) for name in self._names(call) if name is not None)
-
-    def _can_guess(self, name: Name) -> bool:
-        latest = self._step - 1 - skipped_in_a_row(self._step, self._outcome.skipped)
-        return name in self._answers.steps[latest].answers
-
-    def _require_answerable(self, names: list[Name | None]) -> None:
-        """A call that the step did not have before, or that cannot be guessed, has the step computed after all."""
-        kept, wanted = self._answers.steps[self._step], [name for name in names if name is not None]
-        if self._replaying and not all(name in kept.answers for name in wanted):
-            self._stand_down(NOT_REPEATABLE)
-        elif kept.skipped and not self._replaying and not all(map(self._can_guess, wanted)):
-            self._undo_from(self._step)
+        index, self._place.calls = self._place.calls, self._place.calls + 1
+        if self._phase is Phase.REPLAYING:
+            return self._recall(self._calls[index], call)
+        if self._phase is Phase.DECIDING:
+            self._begin_call(index, call)
+        if self._phase is Phase.RESTING:
+            return self._compute(call).denoised
+        made, guided = self._calls[index], self._compute(call)
+        self._answers.keep_guided(made.number, call.latent, guided)
+        made.random_after = RandomState(call.latent.device)
+        self._notice_stray_calls()
+        if not made.evaluations:
+            self._end_skipping(ANSWERED_BY_ANOTHER)
+        ends_step = self.plan.traits.levels[index + 1 : index + 2] != (made.step,)
+        if ends_step and self._uncorrected and made.step not in self._uncorrected and self._correct():
             raise _Restart
+        return guided.denoised
 
-    def _guess(self, call: ConditionsCall, names: list[Name | None]) -> None:
-        if self._skipper.runs_the_model:
-            self._keep(call, names, call.compute())
-            self._watch.overlook()
-            return
-        for name in names:
-            if name is not None:
-                self._answers.keep_forecast(name)
-
-    def _keep(self, call: ConditionsCall, names: list[Name | None], denoised: list[Tensor]) -> None:
+    def evaluate(self, call: ConditionsCall) -> list[Tensor]:
+        if self._phase is not Phase.DECIDING or not self._calls or self._calls[-1].random_after is not None:
+            return call.compute()  # no call of the guider is under way, or none that is kept
+        made = self._calls[-1]
+        # Guidance nodes evaluate one condition several times in a call, each time with other patches.
+        found = call.names(self.plan.schedule.sigmas[made.step])
+        names = [None if name is None else Name(made.number, (made.evaluations, name)) for name in found]
+        foreseeable = any(names) and all(self._answers.can_forecast(name) for name in names if name is not None)
+        first_in_step, made.evaluations = made.number == made.evaluations == 0, made.evaluations + 1
+        if first_in_step:
+            self._decide(made, call, foreseeable)
+        guess = foreseeable and made.step in self._uncorrected
+        self._notice_stray_calls()
+        denoised = self.skipper.guess(call, lambda: self._forecast(call, names)) if guess else call.compute()
+        if first_in_step and not guess and any(names) and (rival := self.watch.rival()):
+            self._end_skipping(rival)
+        self.watch.overlook()
         for name, answer in zip(names, denoised, strict=True):
             if name is not None:
-                self._answers.keep(name, call, answer)
+                self._answers.keep_condition(name, call.latent, answer, call.shapes, guess)
+        return denoised
 
-    def _after_computing(
-        self, call: ConditionsCall, names: list[Name | None], denoised: list[Tensor], started: float
-    ) -> None:
-        denoised[0].flatten()[0].item()  # waits for the device
-        seconds = self._outcome.computing_seconds
-        seconds[self._step] = seconds.get(self._step, 0.0) + time.perf_counter() - started
-        rival = self._watch.rival() if self._calls == 1 and any(names) else None
-        self._watch.overlook()
-        if rival and not self._outcome.refusal:
-            # The other cache has seen a run with gaps. It gets the run that it would have had alone.
-            if self._outcome.skipped:
-                self._model_state.restore()
-            self._stand_down(rival, from_the_start=True)
-        if not self._resting:
-            self._keep(call, names, denoised)
+    def mask(self, function: Callable[[], Tensor], plain: Tensor) -> Tensor:
+        if self._phase is Phase.REPLAYING:
+            return self.store.get(("mask", self._place.calls)).clone()
+        made = function()
+        if self._phase is Phase.DECIDING:
+            self.store.put(("mask", self._place.calls), made.clone())
+        return made
 
-    def _end_step(self) -> None:
-        """After a computed step that follows skipped ones: correct those, or take them back, and start again."""
-        if not self._uncorrected or self._step <= self._uncorrected[-1]:
+    def report(self, *arguments: Any) -> None:
+        """The user gets each callback once, and after a correction gets the corrected one."""
+        index, self._place.callbacks = self._place.callbacks, self._place.callbacks + 1
+        if index < len(self._after_callbacks):
+            self._after_callbacks[index].restore()
             return
-        outcome, first = self._outcome, self._uncorrected[0]
-        tolerance = self._plan.tolerance(len(self._plan.steps))
-        risks = {step: [risk / tolerance for risk in self._answers.risks_taken(step)] for step in self._uncorrected}
-        worst = max(map(max, risks.values()))
-        if not math.isfinite(worst):
-            self._stand_down(NOT_FINITE.reason)
-        if worst > self._plan.undo_margin(first):
-            earlier = [step for step in outcome.skipped if step < first]
-            # Taking a skip back costs an evaluation, so going on must be worth that, or else the run must be exact.
-            if len(earlier) + self._plan.skips_ahead(self._step, earlier) >= tuning.SKIPS_PER_UNDO * (
-                outcome.repeated + 1
-            ):
-                self._undo_from(first)
-                raise _Restart
-            if not earlier:
-                self._stand_down(TOO_FAST.reason)
-        outcome.risks |= risks
-        while self._uncorrected:
-            self._answers.correct(self._uncorrected.pop())
-        raise _Restart
+        self._bar.update()
+        watched = [] if self._phase is Phase.RESTING else [each for each in arguments if self._is_latent(each)]
+        before = [self._sample(latent) for latent in watched]
+        if self.sampler.callback is not None:
+            self.sampler.callback(*arguments)
+        # A callback that writes to the latent is a part of the sampler that no replay would repeat.
+        if not all(self._sample(a).allclose(b, 0, 0, equal_nan=True) for a, b in zip(watched, before, strict=True)):
+            self._end_skipping(EDITED_BY_CALLBACK, replayable=False)
+        self._after_callbacks.append(RandomState(self.sampler.noise.device))
 
-    def _undo_from(self, first: int) -> None:
-        """Forget the steps from `first` on, so that the next pass computes them."""
-        outcome, self._undone_until = self._outcome, self._step
-        outcome.undone += [step for step in outcome.skipped if step >= first]
-        outcome.skipped = [step for step in outcome.skipped if step < first]
-        self._uncorrected = [step for step in self._uncorrected if step < first]
-        outcome.repeated += sum(step >= first for step in outcome.computing_seconds)
-        outcome.computing_seconds = {step: time for step, time in outcome.computing_seconds.items() if step < first}
-        self._answers.forget_from(first)
+    def set_on_guider(self, assign: Callable[[], None]) -> None:
+        if self._phase is not Phase.REPLAYING:
+            assign()
 
-    def _stand_down(self, reason: str, from_the_start: bool = False) -> None:
-        """Take back every skip, so that the result is the uncached one, and skip no more."""
-        self._outcome.refusal = self._outcome.refusal or reason
-        if self._outcome.skipped:
-            self._undo_from(0 if from_the_start else min(self._outcome.skipped[0], self._step))
-            raise _Restart
-        if self._replaying:
-            self._undo_from(self._step)
-        self._rest()
+    def _begin_call(self, index: int, call: GuiderCall) -> None:
+        """Makes a record of the call, or else goes to rest."""
+        levels, outcome = self.plan.traits.levels, self.outcome
+        if index >= len(levels):
+            return self._rest()
+        step, samples = levels[index], stream_samples(call.latent, self.sampler.shapes)
+        if not self.plan.schedule.is_at(step, call.sigma):
+            self._end_skipping(OWN_STEPS, replayable=False)
+        made = _Call(step, index - levels.index(step), torch.cat(samples))
+        if made.number == 0:
+            if not (self._uncorrected or self.plan.skips_ahead(step, outcome.skipped)):
+                return self._rest()
+            self._answers.begin_step(samples)
+            made.risk = self._agreed_risk(step)
+            if made.risk == math.inf and not self._uncorrected:
+                return self._rest()
+        self._calls.append(made)
+        return None
+
+    def _agreed_risk(self, step: int) -> float | None:
+        """The one way by which what this process has measured or found steers a skip. Infinity ends the skipping."""
+        own = math.inf if self.outcome.refusal else self._answers.risk(self.plan.gap_move(step))
+        risk = self.skipper.agree(own or 0.0)
+        if risk == math.inf:
+            self._end_skipping(NOT_FINITE.reason if own == math.inf else ANOTHER_PROCESS)
+        return None if own is None and risk != math.inf else risk
+
+    def _decide(self, made: _Call, call: ConditionsCall, foreseeable: bool) -> None:
+        """One verdict for all of a step's conditions, because CFG multiplies any difference between them."""
+        step, skipped, sigmas = made.step, self.outcome.skipped, self.plan.schedule.sigmas
+        verdict = self.plan.decide(step, skipped, made.risk)
+        if verdict.skip and call.names(sigmas[step]) != call.names(sigmas[step + 1]):
+            verdict = NEW_PROMPT
+        elif verdict.skip:
+            verdict = (self.skipper.objection(step) or verdict) if foreseeable else TOO_EARLY
+        self.outcome.verdicts[step] = verdict
+        if verdict.skip:
+            skipped.append(step)
+            self._uncorrected.append(step)
+        self.skipper.begin_step(self.plan.schedule, step, verdict, self.plan.skips_ahead(step + 1, skipped))
+
+    def _forecast(self, call: ConditionsCall, names: list[Name | None]) -> list[Tensor]:
+        forecast = self._answers.forecast
+        return [torch.zeros_like(call.latent) if name is None else forecast(name, call.latent) for name in names]
+
+    def _correct(self) -> bool:
+        """The skipped steps before the one that has just been computed. Returns whether the sampler is to replay."""
+        steps, self._uncorrected = self._uncorrected, []
+        tolerance = self.plan.tolerance(len(self.plan.steps))
+        for step in steps:
+            self.outcome.risks[step] = [risk / tolerance for risk in self._answers.correct(step)]
+            if (worst := max(self.outcome.risks[step])) > tuning.BAD_GUESS_MARGIN:
+                self._end_skipping(BAD_GUESS if math.isfinite(worst) else NOT_FINITE.reason)
+        for made in self._calls:
+            if (made.step, made.number) > (steps[0], 0):
+                made.latent = None
+        return self.outcome.replayable
+
+    def _recall(self, made: _Call, call: GuiderCall) -> Tensor:
+        before, made.latent = made.latent, self._sample(call.latent)
+        if before is not None and not relative_error(made.latent, before) < _ROUNDING:
+            self._end_skipping(NOT_REPEATABLE, replayable=False)
+        if made is self._calls[-1]:
+            self._phase = Phase.DECIDING
+        assert made.random_after is not None
+        made.random_after.restore()
+        return call.answer_with(self._answers.recall(made.step, made.number, call.latent))
+
+    def _notice_stray_calls(self) -> None:
+        """A model call that is no evaluation of the conditions can be neither guessed nor weighed in a correction."""
+        if self.watch.overlook():
+            self._end_skipping(STRAY_CALL)
+
+    def _end_skipping(self, reason: str, replayable: bool = True) -> None:
+        """From the next step on. What was skipped stays so: computing it now would cost more than stock."""
+        self.outcome.refusal = self.outcome.refusal or reason
+        self.outcome.replayable &= replayable
 
     def _rest(self) -> None:
-        """Keep no more answers, and let go of those that no replay can need."""
-        self._resting, self._replaying = True, False
-        self._answers.forget_from(0)
-        self._skipper.rest()
+        self._phase = Phase.RESTING
+        self.skipper.rest()
+        self.store.close()
+
+    def _compute(self, call: GuiderCall) -> Guided:
+        levels, started = self.plan.traits.levels, time.perf_counter()
+        guided = call.compute()
+        guided.denoised.flatten()[0].item()  # waits for the device
+        self.outcome.step_seconds[levels[min(self._place.calls, len(levels)) - 1]] += time.perf_counter() - started
+        return guided
+
+    def _is_latent(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and value.shape == self.sampler.noise.shape
+
+    def _sample(self, latent: Tensor) -> Tensor:
+        return torch.cat(stream_samples(latent, self.sampler.shapes))

@@ -8,13 +8,15 @@ import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..model.schedule import Schedule
 from . import tuning
 from .rehearsal import SamplerTraits
 
 _ROUNDING = 1e-9  # a slider gives 0.7000000000000001 for 0.7
+_EULER_AND_ROUNDING = 1.1  # as a leverage
+_FIRST = 2  # the first step with an audit before it, which takes two computed steps
 
 
 class Verdict(NamedTuple):
@@ -30,7 +32,7 @@ IN_A_ROW = Verdict(False, "a computed step must follow a skipped one")
 ENOUGH = Verdict(False, "no more skips are allowed")
 NOT_FINITE = Verdict(False, "the model's output was not finite")
 TOO_FAST = Verdict(False, "the picture or the sound changed too fast to guess")
-NO_BETTER = Verdict(False, "with this sampler and so few steps, skipping one would be no better than lowering steps")
+TOO_FEW = Verdict(False, "with so few steps, skipping would be no better than lowering steps")
 TOO_NOISY = Verdict(False, "this sampler adds so much fresh noise in each step that none can be guessed")
 TOO_SENSITIVE = Verdict(False, "this sampler multiplies any error in a step many times over")
 ROUTINE = (OUTSIDE_WINDOW, TOO_EARLY, TOO_LONG, IN_A_ROW, ENOUGH)  # every run has such steps
@@ -50,13 +52,6 @@ class SkipLimits:
         return self.window[0] - _ROUNDING <= step / steps <= self.window[1] + _ROUNDING
 
 
-class Evidence(NamedTuple):
-    """What the audits so far say of skipping a step. The worst stream of the worst condition counts."""
-
-    risk: float  # the expected error, as a share of the picture or sound that the latent holds by then
-    erratic_risk: float = 0.0  # the same, of those streams that last moved like noise and not along a curve
-
-
 def skipped_in_a_row(step: int, skipped: Collection[int]) -> int:
     """Just before `step`."""
     return next(count for count in itertools.count() if step - 1 - count not in skipped)
@@ -64,76 +59,84 @@ def skipped_in_a_row(step: int, skipped: Collection[int]) -> int:
 
 class SkipPlan:
     def __init__(self, run_schedule: Schedule, traits: SamplerTraits, limits: SkipLimits) -> None:
-        """Here a step is each noise level at which the sampler calls the model."""
+        """Here a step is each noise level at which the sampler calls the guider."""
         self.schedule = replace(run_schedule, sigmas=(*traits.sigmas, run_schedule.sigmas[-1]))
-        self.traits, self.limits, self._run_schedule = traits, limits, run_schedule
+        self.traits, self.limits, self.run_schedule = traits, limits, run_schedule
         self.noisy = traits.fresh_noise > tuning.LEAST_FRESH_NOISE
         self._growth = math.sqrt(limits.threshold / tuning.DEFAULT_THRESHOLD)
-        self._objection = _objection_to(traits)
-        per_evaluation = tuning.NOISY_SKIPS_PER_EVALUATION if self.noisy else tuning.SKIPS_PER_EVALUATION
-        share = 1 - 1 / (1 + per_evaluation * self._growth)
-        self._budget = 0 if self._objection else int(min(round(self.schedule.steps * share), limits.most_skips))
-        self._open = self._open_steps(self._largest_share(), step_one=not self.noisy)
-        self.short = limits.asked_share is None and self._is_short()
-        if self.short:
-            self._open = self._open_steps(tuning.LARGEST_SHARE, step_one=False)
-            if traits.guided and self._open:
-                self._objection, self._budget = self._objection or NO_BETTER, 0
-        self.steps = self._continued(0, [])  # those that are skipped if no audit objects
+        per_evaluation = tuning.SKIPS_PER_EVALUATION * self._growth / (2 if self.noisy else 1)
+        budget = min(round(self.schedule.steps * per_evaluation / (1 + per_evaluation)), limits.most_skips)
+        self._budget = 0 if self._objection() else int(budget)
+        short_enough = [step for step in range(_FIRST, self.schedule.steps - 1) if self._can_heal(step, step)]
+        self._open = [step for step in short_enough if limits.in_window(step, self.schedule.steps)]
+        if self.noisy:  # early on the fresh noise decides what the clip will be, so such a sampler skips late
+            self._open = sorted(_alternate(self._open[::-1])[: self._budget])
+        # Two skips in a row cost about 8 dB, so they only make up for lost ones, or serve a raised threshold.
+        self._wanted = min(self._budget, round(len(_alternate(short_enough)) * self._growth))
+        self._least = 1 if limits.asked_share else tuning.LEAST_SKIPS
+        possible = self._continued(0, [])
+        self.steps = possible if len(possible) >= self._least else []  # those that are skipped if no audit objects
 
     @property
     def splits_steps(self) -> bool:
-        """Whether the sampler also calls the model between the sigmas that it was given."""
-        return self.schedule.steps > self._run_schedule.steps + 1
-
-    @property
-    def even(self) -> bool:
-        """Whether the last step is about as long as any, as with the scheduler `simple`."""
-        lengths = [self.schedule.length(step) for step in range(self.schedule.steps)]
-        return lengths[-1] >= 0.9 * max(lengths)
+        """Whether the sampler also calls the guider between the sigmas that it was given."""
+        return self.schedule.steps > self.run_schedule.steps + 1
 
     @property
     def last_open_step(self) -> int:
         return max(self._open, default=0)
 
+    def gap_move(self, step: int) -> float:
+        return self.traits.gap_moves[step] if step < len(self.traits.gap_moves) else 0.0
+
     def tolerance(self, skips: int) -> float:
         """The risk that a step may carry in a run that skips so many. Fewer skips must beat a better alternative."""
-        usual = tuning.TOLERATED_RISK * self._growth * self._mean_length() * min(1, skips / max(1, len(self.steps)))
-        return usual * (tuning.SHORT_RUN_TOLERANCE if self.short else tuning.NOISY_TOLERANCE if self.noisy else 1)
-
-    def undo_margin(self, step: int) -> float:
-        """A skip of `step` is taken back if its risk turns out more than this many times the tolerance."""
-        if step != 1:
-            return tuning.UNDO_MARGIN
-        most_risk = tuning.MOST_RISK_AT_STEP_ONE * self._growth
-        return min(tuning.UNDO_MARGIN_STEP_ONE, most_risk / self.tolerance(len(self.steps)))
+        mean_length = (self.schedule.time(0) - self.schedule.time(self.schedule.steps)) / self.schedule.steps
+        return tuning.TOLERATED_RISK * self._growth * mean_length * min(1, skips / max(1, len(self.steps)))
 
     def skips_ahead(self, step: int, skipped: Sequence[int]) -> int:
         """How many more could be skipped, from `step` on."""
-        return len(self._continued(step, skipped)) - len(skipped)
+        in_all = len(self._continued(step, skipped))
+        return in_all - len(skipped) if skipped or in_all >= self._least else 0
 
-    def decide(self, step: int, skipped: Sequence[int], evidence: Evidence) -> Verdict:
+    def decide(self, step: int, skipped: Sequence[int], risk: float | None) -> Verdict:
+        """`risk` is the expected error as a share of the picture or sound by then, or None before any audit."""
         if obstacle := self._obstacle(step, skipped):
             return obstacle
-        if not math.isfinite(evidence.risk):
+        if risk is None:
+            return TOO_EARLY
+        if not math.isfinite(risk):
             return NOT_FINITE
-        tolerance = self.tolerance(len(self._continued(step, skipped)))
-        tolerance /= 1 + skipped_in_a_row(step, skipped)
-        figures = f"risk {evidence.risk:.4f} of {tolerance:.4f}, {len(skipped)} of {self._budget} skips used"
-        if evidence.risk > tolerance or evidence.erratic_risk > tuning.ERRATIC_FLOOR * tolerance:
-            return (NO_BETTER if self.short else TOO_FAST)._replace(figures=figures)
-        return Verdict(True, "the audits allow it", figures)
+        if not (ahead := self.skips_ahead(step, skipped)):
+            return TOO_FEW
+        tolerance = self.tolerance(len(skipped) + ahead) / (1 + skipped_in_a_row(step, skipped))
+        figures = f"risk {risk:.4f} of {tolerance:.4f}, {len(skipped)} of {self._budget} skips used"
+        return TOO_FAST._replace(figures=figures) if risk > tolerance else Verdict(True, "the audits allow it", figures)
 
     def why_none(self) -> Verdict:
         """Why `steps` is empty."""
-        if self._objection:
-            return self._objection
-        if SkipPlan(self._run_schedule, self.traits, replace(self.limits, window=(0, 1))).steps:
+        if objection := self._objection():
+            return objection
+        if self.with_limits(window=(0, 1)).steps:
             return OUTSIDE_WINDOW
-        return ENOUGH if self._budget == 0 and self.schedule.steps > 3 else TOO_LONG
+        if self.with_limits(threshold=max(self.limits.threshold, tuning.DEFAULT_THRESHOLD), window=(0, 1)).steps:
+            return ENOUGH
+        return TOO_FEW if self._open else TOO_LONG
 
-    def with_threshold(self, threshold: float) -> "SkipPlan":
-        return SkipPlan(self._run_schedule, self.traits, replace(self.limits, threshold=threshold))
+    def with_limits(self, **changes: Any) -> "SkipPlan":
+        return SkipPlan(self.run_schedule, self.traits, replace(self.limits, **changes))
+
+    def _objection(self) -> Verdict | None:
+        if self.traits.fresh_noise > tuning.MOST_FRESH_NOISE:
+            return TOO_NOISY
+        return TOO_SENSITIVE if self.traits.leverage > tuning.MOST_LEVERAGE else None
+
+    def _can_heal(self, first: int, last: int) -> bool:
+        """Whether the steps from `first` to `last` leave enough of the noise for the later ones to heal an error."""
+        first_order = self.traits.leverage < _EULER_AND_ROUNDING and not self.noisy
+        usual = tuning.LARGEST_SHARE_EULER if first_order else tuning.LARGEST_SHARE
+        left = math.prod(1 - self.schedule.noise_removed(step) for step in range(first, last + 1))
+        return 1 - left <= (usual if self.limits.asked_share is None else self.limits.asked_share)
 
     def _continued(self, first: int, skipped: Sequence[int]) -> list[int]:
         """`skipped`, and all from `first` on that nothing but an audit could prevent."""
@@ -151,58 +154,11 @@ class SkipPlan:
         if len(skipped) >= self._budget:
             return ENOUGH
         in_a_row = skipped_in_a_row(step, skipped)
-        return None if in_a_row == 0 or self._may_follow_a_skip(step, skipped, in_a_row) else IN_A_ROW
-
-    def _may_follow_a_skip(self, step: int, skipped: Sequence[int], in_a_row: int) -> bool:
-        """Only where the steps are short, and skipping every other one from here would leave the budget unspent."""
-        if in_a_row >= self.limits.most_in_a_row or self.noisy or self.short or step - in_a_row < 3:
-            return False
-        leverage = max(self.traits.leverage, tuning.LEAST_LEVERAGE_IN_A_ROW)
-        reachable = len(skipped) + len(_alternate([later for later in self._open if later > step]))
-        fits = in_a_row * self.schedule.length(step) * leverage <= tuning.LONGEST_STEP_IN_A_ROW * self._growth
-        return fits and reachable < self._budget
-
-    def _largest_share(self) -> float:
-        if self.limits.asked_share is not None:
-            return self.limits.asked_share
-        if self.noisy or self.traits.leverage > tuning.MOST_LEVERAGE_SECOND_ORDER:
-            return tuning.LARGEST_SHARE
-        euler = self.traits.leverage <= tuning.MOST_LEVERAGE_EULER
-        return tuning.LARGEST_SHARE_EULER if euler else tuning.LARGEST_SHARE_SECOND_ORDER
-
-    def _open_steps(self, largest_share: float, step_one: bool) -> list[int]:
-        steps = self.schedule.steps
-        found = [
-            step
-            for step in range(1, steps - 1)
-            if self.limits.in_window(step, steps) and self.schedule.noise_removed(step) <= largest_share
-        ]
-        later = [step for step in found if step > 1]
-        if self.noisy:  # early on the fresh noise decides what the clip will be, so such a sampler skips late
-            return sorted(_alternate(later[::-1])[: self._budget])
-        with_it, without = (min(len(_alternate(each)), self._budget) for each in (found, later))
-        return found if step_one and with_it > without and with_it >= tuning.LEAST_SKIPS_WITH_STEP_ONE else later
-
-    def _is_short(self) -> bool:
-        """Whether fewer steps would do nearly as well as skipping, so that only a very even run can gain."""
-        if not self._open or self.schedule.steps < tuning.SAFE_STEPS_EULER:
-            return True
-        if self.traits.leverage <= tuning.MOST_LEVERAGE_EULER and self.even:
-            least = tuning.SAFE_STEPS_GUIDED_EULER if self.traits.guided else tuning.SAFE_STEPS_EULER
-        elif self.noisy or self.traits.leverage <= tuning.MOST_LEVERAGE_SECOND_ORDER:
-            least = tuning.SAFE_STEPS_SECOND_ORDER
-        else:
-            least = tuning.SAFE_STEPS
-        return round(1 / max(map(self.schedule.length, self._open))) < least
-
-    def _mean_length(self) -> float:
-        return (self.schedule.time(0) - self.schedule.time(self.schedule.steps)) / self.schedule.steps
-
-
-def _objection_to(traits: SamplerTraits) -> Verdict | None:
-    if traits.fresh_noise > tuning.MOST_FRESH_NOISE:
-        return TOO_NOISY
-    return TOO_SENSITIVE if traits.leverage > tuning.MOST_LEVERAGE else None
+        if in_a_row == 0:
+            return None
+        first, reachable = step - in_a_row, len(skipped) + len(_alternate([at for at in self._open if at > step]))
+        allowed = in_a_row < self.limits.most_in_a_row and first > _FIRST and self._can_heal(first, step)
+        return None if allowed and reachable < self._wanted else IN_A_ROW
 
 
 def _alternate(steps: Sequence[int]) -> list[int]:

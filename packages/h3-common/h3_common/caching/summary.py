@@ -1,61 +1,37 @@
-"""The summary of a cached run. Its first two lines are for a video maker, and the rest is detail."""
+"""The summary of one cached pass. Its first two lines are for a video maker, and the rest is detail."""
+
+from collections.abc import Iterable
 
 from ..memory.storage import Store
-from ..model.rows import STREAMS
+from .advice import Adviser
 from .outcome import Outcome
-from .skip_plan import NO_BETTER, OUTSIDE_WINDOW, ROUTINE, TOO_FAST, TOO_LONG, TOO_NOISY, TOO_SENSITIVE, Verdict
+from .skip_plan import ROUTINE, Verdict
 
 STOPPED_EARLY = "The run stopped early, so there is nothing to report."
-_STREAM_WORDS = dict(zip(STREAMS, ("picture", "sound"), strict=True))
-_ATTENTION = "For more speed, try H3 Strict Attention with mode fastest."
-_LEAST_SECONDS = 0.05  # less would be shown as 0.0 s
+_STREAM_WORDS = ("picture", "sound")
 
 
-def gain(verb: str, outcome: Outcome) -> str:
-    """The first line of a run that skipped steps."""
-    unit = "partial steps" if outcome.plan and outcome.plan.splits_steps else "steps"
-    done, saved = f"{verb} {len(outcome.skipped)} of {outcome.steps} {unit}", outcome.seconds_saved
-    if saved < _LEAST_SECONDS:
-        return f"{done}, but they were so quick that it saved no time."
-    return f"{done}, about {(outcome.seconds + saved) / outcome.seconds:.1f}× faster (saved {duration(saved)})."
-
-
-def course(outcome: Outcome, remedy: str) -> str:
-    """The second line of such a run: how the guesses compared with the steps that were computed after them."""
-    risks = [risks for step, risks in outcome.risks.items() if step in outcome.skipped]
-    strayed = [_STREAM_WORDS[name] for stream, name in enumerate(STREAMS) if any(each[stream] > 1 for each in risks)]
-    if strayed:
-        return f"The {' and the '.join(strayed)} changed faster than expected. Check the clip, or {remedy}."
-    if outcome.plan and outcome.plan.traits.gap_move and outcome.plan.traits.guided:
-        return f"This sampler magnifies small changes, so the clip may come out differently. Check it, or {remedy}."
-    return "Picture and sound stayed on course."
-
-
-def no_gain(outcome: Outcome, without_step_one: str) -> list[str]:
-    """The first two lines of a run that skipped nothing. `without_step_one` names the setting that keeps step 1."""
-    cost = f" Finding that out took {_count(outcome.repeated, 'extra step')}." if outcome.repeated else ""
-    if outcome.refusal == TOO_FAST.reason and outcome.undone == [1]:
-        return [
-            f"No step was skipped: {TOO_FAST.reason}.{cost}",
-            f"The clip is unchanged. To save that step, {without_step_one}.",
-        ]
+def opening(verb: str, outcome: Outcome, adviser: Adviser) -> list[str]:
+    """The first two lines. `verb` says what the cache does to a step."""
+    if outcome.skipped:
+        return [_gain(verb, outcome), _course(outcome, adviser)]
     if outcome.refusal is not None or outcome.plan is None:
-        return [f"No step was skipped, so the clip is unchanged.{cost}", f"Stood down: {outcome.refusal}."]
-    verdict = _main_reason(outcome)
-    return [f"No step was skipped: {verdict.reason}.{cost}", _advice(outcome, verdict)]
+        return ["No step was skipped.", f"Stood down: {outcome.refusal}."]
+    return [f"No step was skipped: {_main_reason(outcome).reason}.", adviser.for_speed(outcome.plan)]
 
 
 def details(outcome: Outcome, store: Store) -> list[str]:
-    lines = []
-    if outcome.skipped:
-        lines.append(f"Skipped steps, counted from 0: {_listed(outcome.skipped)}.")
-        lines.append(f"They were corrected in {_count(outcome.replays, 'replay')} of the sampler; {store.describe()}.")
-        worst = (max(each) for each in zip(*outcome.risks.values(), strict=True))
-        shares = ", ".join(f"{stream} {share:.0%}" for stream, share in zip(STREAMS, worst, strict=False))
+    if not outcome.skipped:
+        return []
+    replays = f"{outcome.replays} replay{'s' * (outcome.replays != 1)}"
+    lines = [f"{skipped_steps(outcome.skipped)}.", f"Corrected in {replays} of the sampler; {store.describe()}."]
+    if shares := ", ".join(f"{word} {share:.0%}" for word, share in _largest_corrections(outcome).items()):
         lines.append(f"The largest correction, of what is tolerated: {shares}.")
-    if outcome.undone:
-        lines.append(f"Skipped at first, and then computed after all: {_listed(outcome.undone)}.")
     return lines
+
+
+def skipped_steps(steps: Iterable[int]) -> str:
+    return f"Skipped steps: {', '.join(str(step + 1) for step in steps)}"
 
 
 def duration(seconds: float) -> str:
@@ -63,28 +39,38 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{seconds:.1f} s"
 
 
+def _gain(verb: str, outcome: Outcome) -> str:
+    unit = "partial steps" if outcome.plan and outcome.plan.splits_steps else "steps"
+    done, saved = f"{verb} {len(outcome.skipped)} of {outcome.steps} {unit}", outcome.seconds_saved
+    speed_up = round((outcome.seconds + saved) / outcome.seconds, 1)
+    if round(saved, 1) <= 0:
+        return f"{done}, but they were so quick that it saved no time."
+    if speed_up == 1:
+        return f"{done}, which saved {duration(saved)}."
+    return f"{done}, about {speed_up:.1f}× faster (saved {duration(saved)})."
+
+
+def _course(outcome: Outcome, adviser: Adviser) -> str:
+    """How the guesses compared with the steps that were computed after them, which is all that a run can see."""
+    assert outcome.plan is not None
+    if outcome.refusal is not None:
+        doubt = f"Stood down: {outcome.refusal}. The earlier skips remain."
+    elif strayed := [word for word, share in _largest_corrections(outcome).items() if share > 1]:
+        doubt = f"The {' and the '.join(strayed)} changed faster than expected."
+    elif outcome.plan.traits.gap_moves:
+        doubt = "This sampler magnifies small changes, so the clip may come out differently."
+    else:
+        return "Each guess agreed with the step computed after it. The clip can still differ from the uncached one."
+    return f"{doubt} Check the clip, or {adviser.for_fewer_skips(outcome.plan, len(outcome.skipped))}."
+
+
+def _largest_corrections(outcome: Outcome) -> dict[str, float]:
+    return dict(zip(_STREAM_WORDS, map(max, zip(*outcome.risks.values(), strict=True)), strict=False))
+
+
 def _main_reason(outcome: Outcome) -> Verdict:
     assert outcome.plan is not None
     if not outcome.plan.steps:
         return outcome.plan.why_none()
-    verdicts = [verdict._replace(figures="") for verdict in outcome.verdicts.values() if not verdict.skip]
+    verdicts = [verdict._replace(figures="") for verdict in outcome.verdicts.values()]
     return next((verdict for verdict in verdicts if verdict not in ROUTINE), verdicts[-1])
-
-
-def _advice(outcome: Outcome, verdict: Verdict) -> str:
-    assert outcome.plan is not None
-    if verdict == OUTSIDE_WINDOW:
-        return "Set start_percent to 0.1 and end_percent to 0.9."
-    if verdict in (TOO_NOISY, TOO_SENSITIVE) or outcome.plan.traits.gap_move:
-        return "To skip steps, set sampler_name to res_multistep or euler."
-    if verdict in (TOO_LONG, NO_BETTER) and outcome.steps > 8 and not outcome.plan.even:
-        return "To skip steps, set scheduler to simple."
-    return f"The clip is unchanged. {_ATTENTION}"
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"
-
-
-def _listed(steps: list[int]) -> str:
-    return ", ".join(map(str, steps))

@@ -16,11 +16,14 @@ class Rows(NamedTuple):
     audio: int
 
     @classmethod
-    def of(cls, latents: Sequence[Tensor], patch_size: Sequence[int]) -> "Rows":
-        """From video `[1, c, t, h, w]` and audio `[1, c, 2, ticks]`. Odd sizes are padded up to a patch."""
-        video, audio = latents
+    def of(cls, latents: Sequence[Tensor] | Tensor, patch_size: Sequence[int]) -> "Rows":
+        """From video `[1, c, t, h, w]` and audio `[1, c, 2, ticks]`, or from the image model's one tensor.
+
+        Odd sizes are padded up to a patch.
+        """
+        video, *audio = [latents] if isinstance(latents, Tensor) else latents
         patches = (math.ceil(size / patch) for size, patch in zip(video.shape[2:], patch_size, strict=True))
-        return cls(math.prod(patches), math.prod(audio.shape[2:]))
+        return cls(math.prod(patches), sum(math.prod(each.shape[2:]) for each in audio))
 
     def target(self, hidden: Tensor) -> Tensor:
         """The view of `[rows, hidden]` that reaches the output: both streams, no text and no references."""
@@ -29,3 +32,7 @@ class Rows(NamedTuple):
     def split(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the video and the audio rows, of the whole sequence or of its target part."""
         return hidden[-self.video :], hidden[-sum(self) : -self.video]
+
+    def streams(self, hidden: Tensor) -> list[Tensor]:
+        """Those of `split` that have rows: the image model makes no sound."""
+        return [stream for stream in self.split(hidden) if len(stream)]

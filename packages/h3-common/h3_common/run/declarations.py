@@ -49,6 +49,7 @@ class Declaration(TypedDict, total=False):
     """Every pack declares `protocol`. A reader passes over the fields that it does not know."""
 
     protocol: int
+    title: str  # of its node, for another pack's messages
     # The caches.
     cache_claim: Callable[[int], int]  # from the step count. Of two caches on a model, the higher claim runs.
     # The evaluations that it plans to save, from `depth` and the fields of `Schedule` and `SamplerTraits` as the dicts
