@@ -7,7 +7,7 @@ import pytest
 
 from h3_kit import host, judge, miniature, weights
 from h3_kit.bench import sweep
-from h3_kit.bench.fidelity import TOLERATED_LOSS, Clips
+from h3_kit.bench.fidelity import TOLERATED_LOSS
 from h3_kit.sampling import Job, Shape, sample, sample_counted
 from h3_kit.stack import CACHES, wired
 
@@ -18,6 +18,8 @@ CELLS = [
     *(("res_multistep, simple", steps, _draw(MINIATURES)) for steps in (5, 6, 12)),
     *(("euler, beta", steps, _draw(MINIATURES)) for steps in (6, 8)),
     *((_draw(list(sweep.SET_UPS)), _draw(sweep.STEPS[:-2]), _draw(MINIATURES)) for _ in range(4)),
+    ("euler, 5% noise", 8, miniature.HELD_OUT),
+    ("res_multistep, 14×14", 8, miniature.MINIATURE),
     ("euler, CFG 3", 6, miniature.HELD_OUT),
     ("euler, CFG 3, then 1", 8, miniature.MINIATURE),
 ]
@@ -26,7 +28,7 @@ MUST_GAIN = {("euler, simple", 8, miniature.HELD_OUT): 8 / 6.5, ("euler, CFG 3",
 
 @pytest.mark.parametrize(("set_up", "steps", "name"), [*CELLS, *MUST_GAIN])
 def test_no_cache_is_behind_fewer_steps(shown, set_up, steps, name):
-    clips = Clips(weights.load(miniature.checkpoint(name)), sweep.CLIPS, shape=sweep.SHAPE, **sweep.SET_UPS[set_up])
+    clips = sweep.clips_of(weights.load(miniature.checkpoint(name)), sweep.CLIPS, **sweep.SET_UPS[set_up])
     for cache in CACHES:
         contest = clips.contest(partial(wired, names=[cache]), steps)
         assert contest.lead >= -TOLERATED_LOSS

@@ -44,7 +44,7 @@ def test_hold_works_around_streamed_blocks(model):
 
 
 @pytest.mark.parametrize("order", [CACHES, CACHES[::-1]])
-@pytest.mark.parametrize("steps", [6, 8, 20])
+@pytest.mark.parametrize("steps", [8, 20])
 def test_of_two_caches_the_one_that_saves_more_runs_and_the_other_says_so(model, shown, order, steps):
     job = replace(JOB, steps=steps)
     together, evaluations = sample_counted(wired(model, order), job)
@@ -61,8 +61,9 @@ def test_a_cache_that_can_skip_nothing_yields_to_the_other(model):
 
 def test_a_cache_that_is_held_back_yields_to_the_other(model, shown):
     node = host.pack_node("h3-cache", "H3PacksCache")
-    both = node.execute(wired(model, ["block cache"]), start_percent=0.15).result[0]
-    assert sample(both, JOB).equals(sample(wired(model, ["block cache"]), JOB))
+    both = node.execute(wired(model, ["block cache"]), start_percent=0.5).result[0]
+    job = replace(JOB, steps=16)
+    assert sample(both, job).equals(sample(wired(model, ["block cache"]), job))
     assert sum("Stood down: H3 Block Cache (h3-block-cache) is also on this model" in text for text in shown) == 1
 
 

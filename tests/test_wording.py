@@ -74,7 +74,8 @@ def assert_plain(caplog):
 
 @pytest.mark.parametrize(("node_id", "inputs", "job"), CASES, ids=str)
 def test_a_node_on_the_model(model, execute, assert_plain, node_id, inputs, job):
-    with contextlib.suppress(RuntimeError):  # a refusal has a summary too
+    refuses = (node_id, inputs) == ("H3PacksFit", {"memory_limit_gib": 0.001})
+    with pytest.raises(RuntimeError) if refuses else contextlib.nullcontext():  # a refusal has a summary too
         sample(execute(node_id, model=model, **inputs)[0], CACHE_JOBS[job])
     assert_plain()
 

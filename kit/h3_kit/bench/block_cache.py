@@ -16,7 +16,7 @@ def ours(model: Any, profile: str = "auto") -> Any:
 
 def run(settings: Settings) -> None:
     models, count = miniatures(settings), 1 if settings.quick else 6
-    cases = [(name, model, (8,) if settings.quick else (4, 6, 8, 20)) for name, model in models.items()]
+    cases = [(name, model, (8,) if settings.quick else (4, 8, 20)) for name, model in models.items()]
     for steps in miniature.SPEED_STEPS:
         with_lora = weights.with_lora(models[miniature.MINIATURE], miniature.speed_lora(steps))
         cases.append((f"miniature with its {steps}-step LoRA", with_lora, (steps,)))

@@ -71,7 +71,7 @@ def run(settings: Settings) -> None:
             for method, label, patch in entries:
                 if label == "defaults":
                     yield [name, method, *clips.score(patch)]
-            yield [name, "fewer steps", *clips.fewer_steps(5)]
+            yield [name, "fewer steps", *clips.fewer_steps(6)]
 
     for name, model in models.items():
         table(

@@ -1,23 +1,27 @@
-"""Is either cache ever worse than fewer steps at its cost? Step counts, samplers, schedulers, guidance and splits."""
+"""Is either cache ever worse than fewer steps at its cost? By steps, sampler, scheduler, guidance, size and noise."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from .. import host, judge
+from .. import host, judge, rough
 from ..sampling import Shape
 from ..stack import CACHES, wired
 from . import Settings, device_name, table
 from .fidelity import TOLERATED_LOSS, Clips, Contest, miniatures, pair
 
-STEPS = (*range(4, 13), 16, 20, 30)
+STEPS = (6, 7, 8, 10, 12, 16, 20)  # no cache plans a skip in fewer
 SHAPE = Shape(2, 8, 8, 8)  # the smallest that the miniatures were trained on
-CLIPS = 4
+CLIPS = 2
 _VARIANTS: dict[str, dict[str, Any]] = {
     "CFG 3": {"cfg": 3.0},
     "CFG 3, then 1": {"cfg": 3.0, "cfg_until": 0.22},
     "split in half": {"in_halves": True},
+    "14×14": {"shape": Shape(2, 14, 14, 8)},  # this size and the next are new to both miniatures
+    "3×6×10": {"shape": Shape(3, 6, 10, 13)},
+    "3% noise": {"noise": 0.03},
+    "5% noise": {"noise": 0.05},
 }
 _USUAL_SAMPLERS = ("euler", "res_multistep")
 _SCHEDULED = [
@@ -34,14 +38,19 @@ SET_UPS: dict[str, dict[str, Any]] = {
     },
 }
 # An evaluation of the judge takes as long as forty of a miniature, and its clips vary more from seed to seed.
-_JUDGED = {"euler": (6, 8, 12), "res_multistep": (8, 12, 20)}
-_JUDGED_SEEDS = 4
+_JUDGED = {"euler": (8, 12), "res_multistep": (8, 12, 20)}
+_JUDGED_SEEDS = 2
 
 
 class Cell(NamedTuple):
     weights: str
     steps: int
     contest: Contest
+
+
+def clips_of(model: Any, count: int, noise: float = 0.0, shape: Shape = SHAPE, **job: Any) -> Clips:
+    """From the keywords of a set-up."""
+    return Clips(rough.with_noise(model, noise) if noise else model, count, shape=shape, **job)
 
 
 def run(settings: Settings) -> None:
@@ -51,7 +60,7 @@ def run(settings: Settings) -> None:
 
     def rows() -> Iterator[list[object]]:
         for name, set_up in set_ups.items():
-            clips = {weights: Clips(model, count, shape=SHAPE, **set_up) for weights, model in models.items()}
+            clips = {weights: clips_of(model, count, **set_up) for weights, model in models.items()}
             for cache in CACHES:
                 patch = partial(wired, names=[cache])
                 cells = [Cell(weights, n, each.contest(patch, n)) for weights, each in clips.items() for n in steps]

@@ -18,7 +18,7 @@ class H3PacksBlockCache(io.ComfyNode):
             node_id="H3PacksBlockCache",
             display_name="H3 Block Cache",
             category=MORE,
-            description="Samples faster, also in a speed LoRA's 6 or 8 steps, by forecasting the middle blocks "
+            description="Samples faster, also in a speed LoRA's 8 steps, by forecasting the middle blocks "
             "on some steps. An approximation: listen to the audio, and look at motion and at likeness to references.",
             inputs=[
                 io.Model.Input("model"),
