@@ -114,11 +114,7 @@ def wait_for_chart(ui, shown):
 
 
 def assert_empty(ui, node_type, index=0):
-    """Also once the server has been asked again."""
-    with ui.page.expect_response("**/h3-packs/open-graph") as asked:
-        ui.page.evaluate("app.api.dispatchCustomEvent('h3-packs.summary', {})")
-    asked.value.finished()
-    ui.page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    ui.await_summaries()
     expect(text_of(ui, node_type, index)).to_be_empty()
 
 
@@ -148,9 +144,9 @@ def test_an_ignored_node_says_so_and_only_in_the_graph_where_it_is_ignored(ui):
     assert_current(ui, CACHE, "^This node was ignored: a later H3 Cache node")
     assert "ignored" not in assert_current(ui, CACHE, "steps", index=1)
 
-    undo(ui)
-    if ui.page.evaluate("type => app.rootGraph.findNodesByType(type).length", CACHE) > 1:
-        undo(ui)  # Run reorders the nodes, which the front end takes for an edit
+    for _ in range(4):  # the front end also takes its own reordering and resizing of nodes for edits
+        if ui.page.evaluate("type => app.rootGraph.findNodesByType(type).length", CACHE) > 1:
+            undo(ui)
     assert assert_current(ui, CACHE, "steps") == alone
     ui.edit(CACHE, "node => void node.graph.add(LiteGraph.createNode(node.type, null, {pos: [0, 2000]}))")
     expect(text_of(ui, CACHE)).to_contain_text(EARLIER)

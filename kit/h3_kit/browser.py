@@ -30,7 +30,7 @@ _LISTEN = """() => {
             window.ending = detail.exception_message ?? kind;
         }, {once: true});
 }"""
-
+_TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 _SETTLED = """() => app.rootGraph.nodes.every(node => {
     const summary = node.widgets?.find(widget => widget.type === "h3-packs-summary");
     const drawn = LiteGraph.vueNodesMode
@@ -125,10 +125,19 @@ class FrontEnd:
         }})"""
         self.edit(node_type, script)
 
+    def await_summaries(self) -> None:
+        """Have the page ask the server for its summaries once more, and wait until it has shown them."""
+        with self.page.expect_request("**/h3-packs/open-graph") as asked:
+            self.page.evaluate("app.api.dispatchCustomEvent('h3-packs.summary', {})")
+        if (answer := asked.value.response()) is not None:
+            answer.finished()
+        self.page.evaluate(_TWO_FRAMES)
+
     def settle(self) -> None:
         """Wait until each node of ours has spoken in the last run, and each chart and video has been drawn."""
+        self.await_summaries()
         self.page.wait_for_function(_SETTLED, polling=100)
-        self.page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        self.page.evaluate(_TWO_FRAMES)
 
     def insert_after(self, node_type: str, added_type: str) -> None:
         """Add a node between the first output of a node of `node_type` and all that this output feeds."""

@@ -37,8 +37,12 @@ def _summaries(server: Any, workflow: Any) -> dict[str, dict[str, Any]]:
 
 
 def _said(server: Any, job: host.server.Job, current: bool) -> dict[str, dict[str, Any]]:
+    # A pack of release 0.1.0 leaves a text only among its node's outputs, beside a chart.
+    texts = {
+        path: output["text"][0] for path, output in job.outputs.items() if _is_ours(job, path) and output.get("text")
+    }
     # The front end says only that a node failed, and keeps the reason inside a stack trace.
-    texts = summaries.texts(server, job) | job.errors
+    texts |= summaries.texts(server, job) | job.errors
     shown: dict[str, dict[str, Any]] = {}
     for path, text in texts.items():
         images = job.outputs.get(path, {}).get("images", [])
@@ -46,6 +50,10 @@ def _said(server: Any, job: host.server.Job, current: bool) -> dict[str, dict[st
         said = shown.setdefault(path.rpartition(":")[2], {"text": "", "images": images, "current": current})
         said["text"] = f"{said['text']}\n{text}".lstrip("\n")
     return shown
+
+
+def _is_ours(job: host.server.Job, path: str) -> bool:
+    return job.prompt.get(path, {}).get("class_type", "").startswith(OURS)
 
 
 @lru_cache(2 * _RECENT_PROMPTS)

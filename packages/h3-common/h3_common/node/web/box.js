@@ -72,6 +72,7 @@ function chain(node, name, action) {
 class Box {
   text = "";
   earlier = false;
+  images = [];
   written = ""; // what the front end has handed it since the last prompt began
   unfolded = false;
   lines = [];

@@ -17,7 +17,7 @@ function ourNodes(graph = app.rootGraph, path = "") {
 }
 
 /** The front end draws a node's images itself, so it is told of them as the server would tell it. */
-function showImages(node, id, images) {
+function showImages({ node, box: { images }, id }) {
   const key = node.graph === app.rootGraph ? node.id : `${node.graph.id}:${node.id}`;
   if (JSON.stringify(app.nodeOutputs[key]?.images ?? []) === JSON.stringify(images)) return;
   if (!images.length) node.imgs = undefined;
@@ -25,12 +25,14 @@ function showImages(node, id, images) {
 }
 
 function paint({ summaries, latest }) {
-  for (const { node, box, id } of ourNodes()) {
+  for (const ours of ourNodes()) {
+    const { node, box } = ours;
     const said = summaries[node.id];
     if (said) box.show(said.text, !said.current);
     else if (box.written && !latest.includes(box.written)) box.show(box.written, false); // by a pack of 0.1.0
     else box.show(box.text, Boolean(box.text));
-    if (said || !box.text) showImages(node, id, said?.images ?? []);
+    if (said) box.images = said.images;
+    showImages(ours);
   }
 }
 
@@ -61,6 +63,10 @@ app.registerExtension({
   setup() {
     document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
     for (const occasion of OCCASIONS) api.addEventListener(occasion, refresh);
+    // The front end puts a chart on the node with its id in whichever tab is open. It is taken back before it loads.
+    api.addEventListener("executed", ({ detail }) => {
+      for (const ours of ourNodes()) if (detail.prompt_id && ours.id === detail.node) showImages(ours);
+    });
     api.addEventListener("execution_start", () => ourNodes().forEach(({ box }) => (box.written = "")));
   },
   nodeCreated(node) {
