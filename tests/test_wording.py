@@ -17,6 +17,7 @@ JARGON = re.compile(
     re.IGNORECASE,
 )
 NEGATIVE_ZERO = re.compile(r"[-−]0(\.0+)? ?(s|min|%|[KMG]iB)\b")
+NO_NEWS = re.compile(r"(about|was) 1\.0×|counted from 0|\bstep 0\b")  # a gain that is none, or a programmer's count
 USUAL = Job(shape=Shape(2, 4, 4, 8))
 ONE_STEP = replace(USUAL, steps=1)
 CACHE_JOBS = {
@@ -28,6 +29,11 @@ CACHE_JOBS = {
     "noise in each step": replace(USUAL, steps=6, sampler="euler_ancestral"),
     "a schedule of zeros": replace(USUAL, sigmas=(0.0, 0.0)),
 }
+# The only cases that may raise, each with its cause. They have a summary too.
+REFUSALS = [
+    (("H3PacksStrictAttention", {}, "a schedule of zeros"), "not finite"),
+    (("H3PacksFit", {"memory_limit_gib": 0.001}, "one step"), "^H3 Fit: "),
+]
 # A node on the model, its inputs, and the runs that make it say different things.
 CASES = [
     *[("H3PacksCache", {}, job) for job in CACHE_JOBS],
@@ -41,10 +47,9 @@ CASES = [
         for mode in ("auto", "normal", "low_vram", "ultra_low_vram")
     ],
     *[("H3PacksStrictAttention", {"mode": mode}, "one step") for mode in ("pytorch", "sub_quad", "fastest")],
-    ("H3PacksStrictAttention", {}, "a schedule of zeros"),
     ("H3PacksFit", {}, "one step"),
     ("H3PacksFit", {"memory_limit_gib": 0.001, "when_too_large": "try anyway"}, "one step"),
-    ("H3PacksFit", {"memory_limit_gib": 0.001}, "one step"),
+    *[case for case, _ in REFUSALS],
 ]
 
 
@@ -67,6 +72,7 @@ def assert_plain(caplog):
         for summary in summaries:
             assert not JARGON.search("\n".join(summary.splitlines()[:2])), summary
             assert not NEGATIVE_ZERO.search(summary), summary
+            assert not NO_NEWS.search(summary), summary
             assert "`" not in summary, summary
 
     return check
@@ -74,8 +80,8 @@ def assert_plain(caplog):
 
 @pytest.mark.parametrize(("node_id", "inputs", "job"), CASES, ids=str)
 def test_a_node_on_the_model(model, execute, assert_plain, node_id, inputs, job):
-    refuses = (node_id, inputs) == ("H3PacksFit", {"memory_limit_gib": 0.001})
-    with pytest.raises(RuntimeError) if refuses else contextlib.nullcontext():  # a refusal has a summary too
+    cause = next((cause for case, cause in REFUSALS if case == (node_id, inputs, job)), None)
+    with pytest.raises(RuntimeError, match=cause) if cause else contextlib.nullcontext():
         sample(execute(node_id, model=model, **inputs)[0], CACHE_JOBS[job])
     assert_plain()
 
