@@ -89,6 +89,12 @@ def test_five_packs_serve_one_summary_script(comfyui):
     assert "registerExtension" in comfyui.request(script).text
 
 
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_demo_lists_each_example_with_its_thumbnail(comfyui, name):
+    served = comfyui.request(f"/api/workflow_templates/{serve.SOURCE}/miniature-{name}.jpg")
+    assert served.content == EXAMPLES[name].with_suffix(".jpg").read_bytes()
+
+
 def test_the_address_of_serve_opens_the_cache_on_the_miniature(visited):
     _, prompt = visited
     assert "H3PacksCache" in ours(prompt)
@@ -160,7 +166,9 @@ def test_a_users_words_find_the_right_node(ui):
     for word, title in wanted.items():
         ui.page.locator("input[role=combobox]:focus").fill(word)
         expect(ui.page.get_by_test_id("result-item").first).to_contain_text(title)
-    ui.page.keyboard.press("Escape")
+    ui.page.keyboard.press("Enter")
+    ui.page.wait_for_function("app.rootGraph.nodes[0]?.title === 'H3 Strict Attention'")
+    ui.page.keyboard.press("Escape")  # the new node follows the pointer until then
 
 
 def test_the_menu_shows_four_nodes_before_its_submenus(comfyui):

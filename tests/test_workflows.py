@@ -79,10 +79,11 @@ def test_a_frozen_example_runs(comfyui, path):
     assert {key for key, entry in prompt.items() if entry["class_type"].startswith("H3Packs")} == set(outcome.texts)
     films = [outcome.outputs[key]["images"][0] for key, entry in prompt.items() if entry["class_type"] == "SaveVideo"]
     assert bool(films) == any(entry["class_type"] == "RandomNoise" for entry in prompt.values())  # one only plans
+    segments = sum(entry["class_type"].endswith("ToVideo") for entry in prompt.values())
     for film in films:
         with av.open(comfyui.file(film)) as container:
             assert [stream.type for stream in container.streams] == ["video", "audio"]
-            assert container.streams.video[0].frames == Graph.size.length
+            assert container.streams.video[0].frames == Graph.size.length * segments
 
 
 def test_a_summary_goes_to_this_workflows_node_after_an_equal_one_with_another_id(comfyui):

@@ -1,6 +1,7 @@
 """Leave the UI up, with every example workflow moved onto the miniature."""
 
 import json
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,10 @@ def miniature_templates(parent: Path, size: Size) -> Path:
     examples = {
         f"miniature-{name}": shrink_workflow(json.loads(path.read_bytes()), size) for name, path in EXAMPLES.items()
     }
-    return templates(parent / SOURCE, examples)
+    folder = templates(parent / SOURCE, examples)
+    for name, path in EXAMPLES.items():
+        shutil.copyfile(path.with_suffix(".jpg"), folder / "example_workflows" / f"miniature-{name}.jpg")
+    return folder
 
 
 def address(running: server.Server) -> str:

@@ -31,7 +31,9 @@ _WIDGETS: dict[str, dict[str, dict[str, Any]]] = {
     _WHOLE: _TIGHT,
 }
 _SHOW_ALONE = """node => {
-    for (const other of [...node.graph.nodes]) if (other !== node) node.graph.remove(other);
+    // Out of sight, because removing them would make the summary an earlier run's.
+    for (const other of node.graph.nodes) if (other !== node) other.pos = [-1e5, 0];
+    app.canvas.links_render_mode = LiteGraph.HIDDEN_LINK;
     if (!node.imgs) node.setSize([node.size[0], node.computeSize()[1]]);
     app.canvas.ds.scale = Math.min(1, (innerHeight - 220) / node.size[1]);
     app.canvas.centerOnNode(node);
@@ -54,6 +56,7 @@ def photograph(ui: FrontEnd, template: Template, workflow: dict[str, Any]) -> No
     small, widgets = shrink_workflow(workflow, Graph.size), _WIDGETS.get(template.name, {})
     types = {entry["type"] for entry in small["nodes"]}
     ui.open(small, template.name)
+    ui.page.evaluate("app.canvas.links_render_mode = LiteGraph.SPLINE_LINK")
     for node_type in types & widgets.keys():
         ui.set_widgets(node_type, widgets[node_type])
     if (ending := ui.run()) != "success":

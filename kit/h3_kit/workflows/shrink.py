@@ -33,6 +33,10 @@ def _swap(class_type: str, first_value: Any, size: Size) -> tuple[str, dict[str,
             return "H3KitVAE", {"kind": "audio" if "audio" in first_value else "video"}
         case "MiniMaxH3ImageToVideo":
             return class_type, {"prompt": TEXT, **size._asdict()}
+        case "MiniMaxH3ReferenceToVideo":
+            return class_type, {"prompt": TEXT, **size._asdict(), "ref_image_size": "match"}
+        case "LoadImage":
+            return "H3KitPicture", {"text": TEXT}
     return None
 
 

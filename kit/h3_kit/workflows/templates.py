@@ -22,6 +22,8 @@ _CHECK = "A cache is an approximation: listen to the speech, and look at motion 
 _SPARE = 30  # pixels on each node of ours, for a summary that is two lines longer than usual
 _BARS = 45  # pixels for the bars of a plan
 _SMALL, _LARGE, _LONG = Size(864, 480, 124), Size(1344, 768, 124), Size(1344, 768, 362)
+_HALF = Size(672, 384, 124)  # of _LARGE, on each side
+_REFERENCE_MODEL = "minimax_h3_ref2va_pruned_int8_convrot.safetensors"
 
 
 class Link(NamedTuple):
@@ -165,6 +167,64 @@ _DECODE_BOTH = [
     node for pair in zip(_STOCK[:-1], _PATCHED[:-1], strict=True) for node in (pair[0], replace(pair[1], beside=True))
 ]
 
+
+def _segment(number: int, action: str, *pictures: str) -> tuple[Node, list[Node]]:
+    """Its prompt, and the nodes that sample it small, enlarge it, refine it and decode it."""
+
+    def link(part: str, output: int = 0) -> Link:
+        return Link(f"{part} {number}", output)
+
+    def node(part: str, kind: str, **inputs: Any) -> Node:
+        return Node(f"{part} {number}", kind, inputs, f"{part.capitalize()} {number}", collapsed=True)
+
+    inputs: dict[str, Any] = {"clip": Link("clip"), "vae": Link("vae"), "audio_vae": Link("audio vae")}
+    inputs |= {f"ref_images.ref_image_{index}": Link(picture) for index, picture in enumerate(pictures)}
+    inputs |= {"prompt": action, **_HALF._asdict()}
+    shared = {"noise": Link("noise"), "guider": link("guider"), "sampler": Link("sampler")}
+    return Node(f"segment {number}", "MiniMaxH3ReferenceToVideo", inputs, f"Segment {number}"), [
+        node("guider", "BasicGuider", model=Link(_CACHE), conditioning=link("segment")),
+        node("sample", "SamplerCustomAdvanced", **shared, sigmas=Link("sigmas"), latent_image=link("segment", 1)),
+        node("split", "LTXVSeparateAVLatent", av_latent=link("sample")),
+        node("enlarge", "LatentUpscaleBy", samples=link("split"), upscale_method="bicubic", scale_by=2),
+        node("rejoin", "LTXVConcatAVLatent", video_latent=link("enlarge"), audio_latent=link("split", 1)),
+        node("refine", "SamplerCustomAdvanced", **shared, sigmas=Link("refining"), latent_image=link("rejoin")),
+        node("frames", "VAEDecode", samples=link("refine"), vae=Link("vae")),
+        node("sound", "VAEDecodeAudio", samples=link("refine"), vae=Link("audio vae")),
+    ]
+
+
+def _chained(note: Node) -> list[Column]:
+    """Two segments side by side. The second has the first one's last frame as a second reference."""
+    first, first_nodes = _segment(1, "The person in <Picture 1> walks to a window and opens it.", "picture")
+    action = "<Picture 2> is the first frame. The person in <Picture 1> leans out and waves."
+    second, second_nodes = _segment(2, action, "picture", "last frame")
+    noise, sampler, sigmas = _schedule("unet")
+    refining = {**sigmas.inputs, "steps": 4, "denoise": 0.25}
+    frames = {"images.image0": Link("frames 1"), "images.image1": Link("frames 2")}
+    pairs = [
+        (noise, sampler),
+        (replace(sigmas, title="First steps"), Node("refining", "BasicScheduler", refining, "Refining steps")),
+        *zip(first_nodes, second_nodes, strict=True),
+        (
+            Node("last frame", "ImageFromBatch", {"image": Link("frames 1"), "batch_index": -1}, "Last frame of 1"),
+            Node("frames", "BatchImagesNode", frames, "All frames"),
+        ),
+        (
+            Node("sound", "AudioConcat", {"audio1": Link("sound 1"), "audio2": Link("sound 2")}, "All sound"),
+            Node("video", "CreateVideo", {"images": Link("frames"), "audio": Link("sound"), "fps": 24}),
+        ),
+    ]
+    rows = [replace(node, collapsed=True, beside=node is pair[1]) for pair in pairs for node in pair]
+    unet = _loader("unet", "UNETLoader", "unet_name", "diffusion_models", _REFERENCE_MODEL)
+    loaders = [replace(loader, collapsed=True) for loader in (_CLIP, _VAE, _AUDIO_VAE)]
+    return [
+        Column(250, [note, unet, *loaders, Node("picture", "LoadImage", {"image": "example.png"}, "Reference")]),
+        Column(270, [first, second]),
+        Column(400, [_patch(_FIT, "unet", 138), replace(_patch(_CACHE, _FIT), room=0)]),
+        Column(430, [*rows, Node("save", "SaveVideo", {"video": Link("video"), "filename_prefix": "video/H3"})]),
+    ]
+
+
 TEMPLATES = [
     Template(
         "h3-cache",
@@ -192,8 +252,8 @@ TEMPLATES = [
                 [
                     _note(
                         "Is the cache worth it?",
-                        "Samples one seed three times: stock, patched, and with fewer steps at the patched run's "
-                        "cost. Any pack's cache can take the place of **H3 Cache**.",
+                        "Samples one seed stock, patched, and with fewer steps. Any patch can take the place of "
+                        "**H3 Cache**. Please send us what **Copy** gives, as a *GPU report* issue.",
                         room=0,
                     ),
                     replace(_prompt(_SMALL), room=0),
@@ -332,6 +392,20 @@ TEMPLATES = [
             ),
             [_patch(_CACHE, "unet"), _patch(_FIT, _CACHE, _BARS)],
             _LONG,
+        ),
+    ),
+    Template(
+        "stack-chained-segments",
+        None,
+        Thumbnail("Two segments, then upscaled", _CACHE, ["##.#.#.#oo..........", "..........##.#.#.#oo"]),
+        _chained(
+            _note(
+                "Two segments, then upscaled",
+                "Needs h3-cache, h3-residency and h3-attn-chunk. Choose a **Reference**. Each segment is sampled at "
+                "half size, doubled, and refined in 4 steps. The second goes on from the first one's last frame."
+                "\n\nOne **H3 Fit** and one **H3 Cache** serve all four passes, and report each.",
+                room=110,
+            )
         ),
     ),
 ]
