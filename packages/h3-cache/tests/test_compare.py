@@ -240,13 +240,13 @@ def test_cheaper_attention_has_to_beat_the_plain_steps_that_take_as_long(model, 
     assert row(report, "fewer steps")[:3] == ["2", "2", row(report, "patched")[2]]
 
 
-def test_the_report_names_the_attention_mode_and_other_patches_but_no_path_or_prompt(model):
+def test_the_report_names_sparse_attention_and_other_patches_but_no_path_or_prompt(model):
     base = foreign.block_replacement(foreign.lora(model))
     strict = host.pack_node("h3-strict-backend", "H3PacksStrictAttention")
-    patched = strict.execute(base, mode="sub_quad").result[0]
+    patched = strict.execute(base, mode="sparse", sparse_from_rows=0).result[0]
     report = compare(base, patched, replace(SHORT, steps=2), fewer_steps=False).result[2]
     assert row(report, "patched")[1] == "2"
-    assert re.search(r"on patched: h3-strict-backend \(.*mode=sub_quad.*a LoRA .* weights; .*steer", report)
+    assert re.search(r"on patched: h3-strict-backend \(.*mode=sparse.*a LoRA .* weights; .*steer", report)
     assert f"torch {torch.__version__}" in report
     assert not re.search(rf"[/\\]|safetensors|\b{SHORT.prompt.colour}\b", report)
 
