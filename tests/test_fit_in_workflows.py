@@ -1,8 +1,12 @@
 """H3 Fit and the planner under the real server, and beside the first release of h3-attn-chunk."""
 
+import json
+import re
+
 from h3_kit import host, weights
 from h3_kit.bench.residency import NARROW, fitted, plan, run_peak, watched
 from h3_kit.sampling import Job, Shape
+from h3_kit.workflows.shrink import EXAMPLES, shrink_workflow
 from h3_kit.workflows.usual import Graph, Size, node
 
 SIZE = Size(64, 64, 5)
@@ -66,3 +70,14 @@ def test_a_finished_pass_under_a_policy_stays_cached_and_a_plan_alone_is_made_an
     alone = {key: prompt[key] for key in ("unet", "clip", "vae", "text", "plan")}
     alone["plan"]["inputs"]["strategy"] = "report_only"
     assert ["plan" in comfyui.run(alone).reused for _ in range(2)] == [False, False]
+
+
+def test_the_demos_plan_template_has_a_bar_for_each_of_its_stages(comfyui):
+    template = shrink_workflow(json.loads(EXAMPLES["h3-residency-plan"].read_bytes()), SIZE)
+    loaders = {entry["outputs"][0]["type"]: entry["type"] for entry in template["nodes"] if entry.get("outputs")}
+    whole = Graph(size=SIZE, packs=("h3-residency",)).prompt()
+    prompt = {key: whole[key] for key in ("unet", "text", "plan")}
+    prompt |= {"clip": node(loaders["CLIP"]), "vae": node(loaders["VAE"])}
+    prompt["plan"]["inputs"] |= {"clip": ["clip", 0], "vae": ["vae", 0]}
+    bars = re.findall(r"^[█▓▒▚░]{24} (\D+) ", comfyui.run(prompt).texts["plan"], re.MULTILINE)
+    assert bars == ["text encoding", "sampling", "video decoding", "audio decoding"]
