@@ -15,6 +15,7 @@ from comfy_extras.nodes_custom_sampler import DualModelGuider
 
 from h3_common.memory.sizes import Sizes
 from h3_kit import codecs, foreign, real_size
+from h3_kit.advice import as_widget_takes
 from h3_kit.bench.real_plans import BLOCK_GIB, block_bytes
 from h3_kit.bench.residency import fitted, in_mode, plan
 from h3_kit.real_size import GIB, card, reference, shape, start
@@ -254,6 +255,7 @@ def test_sparse_attention_is_advised_for_a_long_clip_at_few_steps(real, shown, p
     with card(48):
         start(fitted(patch(real)), job)
     assert ("add H3 Strict Attention with mode sparse" in "".join(said(shown))) == advised
+    assert as_widget_takes("H3 Strict Attention", "mode", "sparse") == "sparse"
 
 
 def test_the_hosts_sparse_node_is_no_control_network_builds_no_whole_qkv_and_stays(real, shown):

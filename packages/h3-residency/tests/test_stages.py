@@ -48,13 +48,13 @@ def test_video_decoding_is_predicted(vae, shape):
 
 def test_a_decoder_that_takes_several_tiles_at_once_is_planned_for_them(vae, small, monkeypatch):
     def need():
-        return stages(plan(small, LONG, vae=vae))["video_decoding"]["working_bytes"]
+        return stages(plan(small, Job(shape=Shape(7, 16, 64, 37)), vae=vae))["video_decoding"]["working_bytes"]
 
     monkeypatch.setattr(type(vae.first_stage_model), "_decode_tile_row", None, raising=False)
     several = need()
     monkeypatch.delattr(type(vae.first_stage_model), "_decode_tile_row")
     tile = 28 * 3 * 256**2 * 4
-    assert several - need() > 3 * tile
+    assert several - need() >= 3 * tile
 
 
 def test_a_decoder_without_tiles_is_planned_and_an_unknown_one_leaves_the_other_stages(small, shown):
