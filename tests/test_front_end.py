@@ -16,6 +16,7 @@ import websocket
 from aiohttp import web
 
 from h3_common.node import front_end, legacy
+from h3_common.node.outline import outline
 from h3_common.node.summaries import digests
 from h3_kit import ROOT, host
 from h3_kit.server import PACKS
@@ -207,6 +208,25 @@ def test_a_bad_request_is_refused_with_its_cause(comfyui, route, body, charset, 
         refused = session.post(f"{comfyui.url}/h3-packs/{route}", body, headers=headers, timeout=60)
     assert refused.status_code == 400
     assert cause in refused.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("node_type", "change", "is_edit"),
+    [
+        ("H3PacksCache", {"pos": [9, 9], "size": [9, 9], "title": "mine", "flags": {"collapsed": True}}, False),
+        ("MarkdownNote", {"widgets_values": ["another note"]}, False),
+        ("SaveVideo", {"widgets_values": {"preview": "the last clip.mp4"}}, False),
+        ("RandomNoise", {"widgets_values": [2, "fixed"]}, True),
+        ("H3PacksCache", {"mode": 4}, True),
+        ("H3PacksCache", {"inputs": []}, True),
+    ],
+    ids=str,
+)
+def test_what_makes_a_graph_another_one(node_type, change, is_edit):
+    saved = json.loads((Path(__file__).parent / "fixtures/frozen/0.1.0/h3-cache.json").read_bytes())
+    changed = copy.deepcopy(saved)
+    next(entry for entry in changed["nodes"] if entry["type"] == node_type).update(change)
+    assert outline(saved).is_same_graph(outline(changed)) != is_edit
 
 
 def test_a_digest_changes_with_all_that_leads_to_its_node_and_nothing_else():

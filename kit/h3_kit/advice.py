@@ -97,7 +97,7 @@ def follow(set_up: SetUp, advice: Advice) -> SetUp:
         return replace(set_up, job=replace(set_up.job, **fields))
     widgets = nodes.get(advice.node, {})
     assert not callable(widgets), f"{advice.node} has no widgets here."
-    return replace(set_up, nodes=nodes | {advice.node: {**widgets, **typed}})
+    return replace(set_up, nodes=nodes | {advice.node: {**widgets, **advice.settings}})
 
 
 def as_widget_takes(title: str, name: str, value: Any) -> Setting | None:

@@ -44,6 +44,7 @@ def set_ups(random):
     plans = ("plans skips",)
     return {
         "er_sde at 4": cache((), sampler="er_sde"),
+        "er_sde at 8": cache((), sampler="er_sde", steps=8),  # it skips as it is
         "euler_ancestral at 8": cache(plans, sampler="euler_ancestral", steps=8),
         "karras": cache(plans, scheduler="karras", steps=10),
         "a late window": cache(plans, {"start_percent": 0.8}, steps=8),

@@ -61,7 +61,8 @@ def outline(workflow: Any) -> Outline:
 
 def _outline(workflow: Saved) -> Outline:
     leaves, feeds = _unfold(workflow)
-    wires, promoted = set(), {}
+    wires = set()
+    promoted: dict[tuple[str, str], list[Any]] = {}
     for node_id, node, _, inputs in leaves:
         for name, source in inputs.items():
             for _ in feeds:  # a circle of wires must end too
