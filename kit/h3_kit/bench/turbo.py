@@ -4,6 +4,7 @@ import copy
 import re
 import statistics
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ..server import Server
@@ -15,7 +16,7 @@ from . import Settings, device_name, table
 SIZE = Size(256, 192, 39)  # 576 rows of picture, which is nine tiles of the kernel's
 MOST_STEPS = 8
 # The miniature cannot sample a clip of the default `sparse_from_rows`.
-SPARSE = node("H3PacksStrictAttention", mode="sparse", sparse_from_rows=0)
+_STRICT, _SETTINGS = "H3PacksStrictAttention", {"mode": "sparse", "sparse_from_rows": 0}
 
 Sample = Callable[[Server, Prompt], Any]  # gives `clip`, `steps` and `summaries`
 
@@ -28,7 +29,11 @@ class Found(NamedTuple):
 
 def compare(server: Server, prompt: Prompt, sample: Sample) -> Found:
     with_sparse = copy.deepcopy(prompt)
-    insert_before(with_sparse, ("BasicGuider", "CFGGuider"), "model", SPARSE)
+    for entry in with_sparse.values():
+        if entry["class_type"] == "ModelAttentionBackend":  # Only one node can set the attention.
+            entry.update(node(_STRICT, model=entry["inputs"]["model"], **_SETTINGS))
+    if not any(inputs_of(with_sparse, _STRICT)):
+        insert_before(with_sparse, ("BasicGuider", "CFGGuider"), "model", node(_STRICT, **_SETTINGS))
     dense, sparse = sample(server, prompt), sample(server, with_sparse)
     (left_out,) = re.findall(r"^Left out (\d+)% of the attention", "\n".join(sparse.summaries), re.MULTILINE)
     return Found(sum(sparse.steps), 1 - int(left_out) / 100, sparse.clip.decibels_from(dense.clip))
@@ -37,12 +42,16 @@ def compare(server: Server, prompt: Prompt, sample: Sample) -> Found:
 def print_table(
     server: Server, templates: Sequence[official.Template], texts: Sequence[str], sample: Sample, settings: Settings
 ) -> None:
+    def build(template: official.Template, text: str) -> Prompt:
+        return template.shrunk(SIZE, text, template.has_turbo_switch)
+
     def is_short(template: official.Template) -> bool:
-        schedulers = inputs_of(template.shrunk(SIZE, texts[0], turbo=False), "BasicScheduler")
-        return template.has_turbo_switch or all(scheduler["steps"] in range(MOST_STEPS + 1) for scheduler in schedulers)
+        """Other nodes may work the steps out, so a small run tells."""
+        small = template.shrunk(Size(64, 64, 5), texts[0], template.has_turbo_switch)
+        return sum(sample(server, small).steps) <= MOST_STEPS
 
     def row(template: official.Template) -> list[str]:
-        found = [compare(server, template.shrunk(SIZE, text, template.has_turbo_switch), sample) for text in texts]
+        found = [compare(server, build(template, text), sample) for text in texts]
         streams = list(zip(*(each.decibels for each in found), strict=True))
         closeness = (" / ".join(f"{of(stream):.1f}" for stream in streams) for of in (statistics.fmean, min))
         return [
@@ -56,5 +65,5 @@ def print_table(
         f"The official turbo templates in mode sparse: the miniature at {SIZE}, {len(texts)} prompts, on "
         f"{device_name()}. dB are video / audio, against the dense clip",
         ["Template", "Steps", "Share computed", "dB, mean", "dB, worst"],
-        map(row, [template for template in templates if is_short(template)][: 1 if settings.quick else None]),
+        map(row, islice(filter(is_short, templates), 1 if settings.quick else None)),
     )

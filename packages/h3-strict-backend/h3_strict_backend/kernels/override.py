@@ -139,10 +139,10 @@ class StrictOverride:
 
 
 def one_must_go(title: str = TITLE) -> str:
-    """The other patch may be what the checkpoint needs, so this node is the one to remove."""
+    """The other patch may be what the checkpoint needs, so only this node's removal is advised."""
     return (
-        f"Only one of the two can set the attention: {Advice(title, 'runs', action='remove').give()}. Keep the other "
-        "if your checkpoint was trained for it, or if it prevents an overflow."
+        "Only one of the two can set the attention. If your checkpoint was trained for the other, or that prevents an "
+        f"overflow, {Advice(title, 'runs', action='remove').give()}. Otherwise either can go."
     )
 
 

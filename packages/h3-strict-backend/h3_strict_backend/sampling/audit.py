@@ -73,7 +73,7 @@ class Audit:
             f"In step {step + 1} of {self._schedule.steps}, block {index} sent "
             f"{f'only {share:.0%}' if share else 'none'} of its attention through {self._override.mode}: "
             f"{', and '.join(self._suspects(index, args)) or 'another pack has patched or compiled it'}. "
-            f"{one_must_go()} A Sage patch can go instead, as mode sage runs that kernel."
+            f"{one_must_go()} A Sage patch is not needed: mode sage runs that kernel."
         )
 
     def _suspects(self, index: int, args: BlockArgs) -> list[str]:

@@ -28,11 +28,11 @@ class Allocation:
         """`earlier` is this block's in the last step, and `neighbour` the block before in this step. Both are full."""
         self._heads, self._prices, self._left = heads, _PRICES * max_error**2, heads * max_error**2
         self.taken = 0  # heads that have chosen
-        self._needs = torch.zeros(heads, len(_PRICES))  # each head's error² at each price
+        self._needs: Tensor = torch.zeros(heads, len(_PRICES))  # each head's error² at each price
         self._earlier_needs = earlier._needs if earlier else None
         self._others_needs = neighbour._needs if neighbour else self._needs[:0]
         # What the kernel's own arithmetic adds to each head's error², which only its real answer shows.
-        self._rounding = earlier._rounding.clone() if earlier else torch.zeros(heads)
+        self._rounding: Tensor = earlier._rounding.clone() if earlier else torch.zeros(heads)
         if neighbour and not earlier:
             self._rounding += neighbour._rounding.double().mean()
 

@@ -91,18 +91,25 @@ def _run(
     chosen: list[int], dense: StrictOverride, order: Order, inputs: tuple[Tensor, ...], kwargs: dict[str, Any]
 ) -> Tensor:
     """Each head with its option, as `[rows, heads, head_dim]`. The kernels get copies, which stay within 32 bits."""
-    q = inputs[0]
-    result = q.new_empty(q.shape[2], q.shape[1], q.shape[3])
-    for option, numbers in _groups(chosen, sol.most_heads(q.shape[2], q.device.type == "cpu")):
-        heads = torch.tensor(numbers, device=q.device)
-        if (threshold := _THRESHOLD_OF_OPTION[option]) is not None:
-            where = order.rows[:, None], heads
-            copies = (tensor[0].transpose(0, 1)[where][None] for tensor in inputs)
-            result[where] = sol.attend(*copies, threshold, order.exact_tiles)[0]
-            Tally.of_call(kwargs).count(Layout.of(q[:, : len(heads)], q))
+    _, count, rows, head_dim = inputs[0].shape
+    result, tally = inputs[0].new_empty(rows, count, head_dim), Tally.of_call(kwargs)
+
+    def run_sparse(heads: Tensor, threshold: float) -> None:
+        where = order.rows[:, None], heads
+        q, k, v = (tensor[0].transpose(0, 1)[where][None] for tensor in inputs)
+        result[where] = sol.attend(q, k, v, threshold, order.exact_tiles)[0]
+        tally.count(Layout.of(q, v))
+
+    def run_dense(heads: Tensor) -> None:
+        q, k, v = (tensor[:, heads] for tensor in inputs)
+        result[:, heads] = dense(None, q, k, v, len(heads), **kwargs)[0].unflatten(1, (len(heads), -1))
+
+    for option, numbers in _groups(chosen, sol.most_heads(rows, result.device.type == "cpu")):
+        heads, threshold = torch.tensor(numbers, device=result.device), _THRESHOLD_OF_OPTION[option]
+        if threshold is None:
+            run_dense(heads)
         else:
-            copies = (tensor[:, heads] for tensor in inputs)
-            result[:, heads] = dense(None, *copies, len(heads), **kwargs)[0].unflatten(1, (len(heads), -1))
+            run_sparse(heads, threshold)
     return result
 
 
