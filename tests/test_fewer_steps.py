@@ -17,8 +17,8 @@ _draw = random.Random(0).choice
 CELLS = [
     *(("res_multistep, simple", steps, _draw(MINIATURES)) for steps in (5, 6, 12)),
     *(("euler, beta", steps, _draw(MINIATURES)) for steps in (6, 8)),
-    *((_draw(list(sweep.SET_UPS)), _draw(sweep.STEPS[:-2]), _draw(MINIATURES)) for _ in range(4)),
-    ("euler, 5% noise", 8, miniature.HELD_OUT),
+    *((_draw(list(sweep.SET_UPS)), _draw(sweep.STEPS), _draw(MINIATURES)) for _ in range(4)),
+    ("euler, 5% noise", 20, miniature.HELD_OUT),
     ("res_multistep, 14×14", 8, miniature.MINIATURE),
     ("euler, CFG 3", 6, miniature.HELD_OUT),
     ("euler, CFG 3, then 1", 8, miniature.MINIATURE),

@@ -15,7 +15,7 @@ def ours(model: Any, profile: str = "auto") -> Any:
 
 
 def run(settings: Settings) -> None:
-    models, count = miniatures(settings), 1 if settings.quick else 6
+    models, count = miniatures(settings), 1 if settings.quick else 4
     cases = [(name, model, (8,) if settings.quick else (4, 8, 20)) for name, model in models.items()]
     for steps in miniature.SPEED_STEPS:
         with_lora = weights.with_lora(models[miniature.MINIATURE], miniature.speed_lora(steps))

@@ -54,7 +54,7 @@ def contenders(settings: Settings) -> list[tuple[str, str, Patch]]:
 
 
 def run(settings: Settings) -> None:
-    models, count, entries = miniatures(settings), 1 if settings.quick else 6, contenders(settings)
+    models, count, entries = miniatures(settings), 1 if settings.quick else 4, contenders(settings)
     curves: dict[str, Curves] = {}
 
     def usual(clips: Clips, curve: Curves) -> Iterator[list[object]]:

@@ -8,9 +8,9 @@ from ..stack import wired
 from ..summaries import collected
 from . import Settings, device_name, table
 from .fidelity import Clips, miniatures, pair
-from .sweep import SHAPE
+from .sweep import CLIPS, SHAPE
 
-STEPS, CLIPS = 20, 4
+STEPS = 20
 
 
 def run(settings: Settings) -> None:

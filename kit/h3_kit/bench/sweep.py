@@ -11,7 +11,7 @@ from ..stack import CACHES, wired
 from . import Settings, device_name, table
 from .fidelity import TOLERATED_LOSS, Clips, Contest, miniatures, pair
 
-STEPS = (6, 7, 8, 10, 12, 16, 20)  # no cache plans a skip in fewer
+STEPS = (7, 8, 10, 12)  # No cache skips in fewer. In more, fewer steps fall far behind: see `samplers.py`.
 SHAPE = Shape(2, 8, 8, 8)  # the smallest that the miniatures were trained on
 CLIPS = 2
 _VARIANTS: dict[str, dict[str, Any]] = {

@@ -48,7 +48,7 @@ class Comparison:
 
 
 def run(settings: Settings) -> None:
-    size, count = (Size(128, 128, 5), 1) if settings.quick else (Size(128, 128, 22), 4)
+    size, count = (Size(128, 128, 5), 1) if settings.quick else (Size(128, 128, 22), 2)
     texts = [str(PROMPTS[(11 * i + 5) % len(PROMPTS)]) for i in range(count)]
     settings.out.mkdir(parents=True, exist_ok=True)
     with running(settings.out / "workflows.log", threads=1) as server:

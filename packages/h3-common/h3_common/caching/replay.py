@@ -58,7 +58,6 @@ class _Call:
     number: int  # within the step
     latent: Tensor | None  # a sample, as long as a replay must give the same
     risk: float | None = None  # of skipping its step, if it is the first and the run has been audited
-    evaluations: int = 0
     random_after: RandomState | None = None  # Guidance may have drawn from the generator that the sampler uses.
 
 
@@ -67,6 +66,7 @@ class _Place:
     """How far the present pass of the sampler has come."""
 
     calls: int = 0
+    evaluations: int = 0  # of the conditions, in the latest call
     callbacks: int = 0
 
 
@@ -104,6 +104,7 @@ class Replay:
     def guide(self, call: GuiderCall) -> Tensor:
         stop_if_cancelled()
         index, self._place.calls = self._place.calls, self._place.calls + 1
+        self._place.evaluations = 0
         if self._phase is Phase.REPLAYING:
             return self._recall(self._calls[index], call)
         if self._phase is Phase.DECIDING:
@@ -114,7 +115,7 @@ class Replay:
         self._answers.keep_guided(made.number, call.latent, guided)
         made.random_after = RandomState(call.latent.device)
         self._notice_stray_calls()
-        if not made.evaluations:
+        if not self._place.evaluations:
             self._end_skipping(ANSWERED_BY_ANOTHER)
         ends_step = self.plan.traits.levels[index + 1 : index + 2] != (made.step,)
         if ends_step and self._uncorrected and made.step not in self._uncorrected and self._correct():
@@ -122,22 +123,22 @@ class Replay:
         return guided.denoised
 
     def evaluate(self, call: ConditionsCall) -> list[Tensor]:
+        number, self._place.evaluations = self._place.evaluations, self._place.evaluations + 1
+        self._notice_stray_calls()
         if self._phase is not Phase.DECIDING or not self._calls or self._calls[-1].random_after is not None:
-            return call.compute()  # no call of the guider is under way, or none that is kept
+            return self._in_full(call, number)  # no call of the guider is under way, or none that is kept
         made = self._calls[-1]
         # Guidance nodes evaluate one condition several times in a call, each time with other patches.
         found = call.names(self.plan.schedule.sigmas[made.step])
-        names = [None if name is None else Name(made.number, (made.evaluations, name)) for name in found]
+        names = [None if name is None else Name(made.number, (number, name)) for name in found]
         foreseeable = any(names) and all(self._answers.can_forecast(name) for name in names if name is not None)
-        first_in_step, made.evaluations = made.number == made.evaluations == 0, made.evaluations + 1
-        if first_in_step:
+        if made.number == number == 0:
             self._decide(made, call, foreseeable)
-        guess = foreseeable and made.step in self._uncorrected
-        self._notice_stray_calls()
-        denoised = self.skipper.guess(call, lambda: self._forecast(call, names)) if guess else call.compute()
-        if first_in_step and not guess and any(names) and (rival := self.watch.rival()):
-            self._end_skipping(rival)
-        self.watch.overlook()
+        if guess := foreseeable and made.step in self._uncorrected:
+            denoised = self.skipper.guess(call, lambda: self._forecast(call, names))
+            self.watch.overlook()
+        else:
+            denoised = self._in_full(call, number)
         for name, answer in zip(names, denoised, strict=True):
             if name is not None:
                 self._answers.keep_condition(name, call.latent, answer, call.shapes, guess)
@@ -211,6 +212,14 @@ class Replay:
             skipped.append(step)
             self._uncorrected.append(step)
         self.skipper.begin_step(self.plan.schedule, step, verdict, self.plan.skips_ahead(step + 1, skipped))
+
+    def _in_full(self, call: ConditionsCall, number: int) -> list[Tensor]:
+        """Computes the conditions. The first evaluation in a call of the guider shows another cache at work."""
+        denoised = call.compute()
+        if number == 0 and any(call.names(float(call.timestep.flatten()[0]))) and (rival := self.watch.rival()):
+            self._end_skipping(rival)
+        self.watch.overlook()
+        return denoised
 
     def _forecast(self, call: ConditionsCall, names: list[Name | None]) -> list[Tensor]:
         forecast = self._answers.forecast
