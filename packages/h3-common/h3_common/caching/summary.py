@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from ..memory.storage import Store
 from .advice import Adviser
 from .outcome import Outcome
+from .replay import BAD_GUESS
 from .skip_plan import ROUTINE, Verdict
 
 STOPPED_EARLY = "The run stopped early, so there is nothing to report."
@@ -53,8 +54,10 @@ def _gain(verb: str, outcome: Outcome) -> str:
 def _course(outcome: Outcome, adviser: Adviser) -> str:
     """How the guesses compared with the steps that were computed after them, which is all that a run can see."""
     assert outcome.plan is not None
+    if outcome.refusal not in (None, BAD_GUESS):
+        return f"Stood down: {outcome.refusal}. The earlier skips remain, so check the clip."
     if outcome.refusal is not None:
-        doubt = f"Stood down: {outcome.refusal}. The earlier skips remain."
+        doubt = f"Stood down: {outcome.refusal}."
     elif strayed := [word for word, share in _largest_corrections(outcome).items() if share > 1]:
         doubt = f"The {' and the '.join(strayed)} changed faster than expected."
     elif outcome.plan.traits.gap_moves:
