@@ -17,8 +17,9 @@ from h3_common.memory.plan import plan_for
 from h3_common.node.report import Reporter
 from h3_common.run.patch import Run, patch_model
 
-from .. import host, memory, photograph, real_size, weights
-from ..given_attention import Judge, Judged, Source, one_threshold, with_attention
+from .. import host, memory, miniature, photograph, real_size, weights
+from ..given_attention import Judge, Judged, Source, one_threshold, sparse_calls, with_attention
+from ..miniature.clips import PROMPTS
 from ..sampling import REAL_CLIPS, Job, Shape, sample
 from . import Settings, device, device_name, seconds, table
 
@@ -53,6 +54,7 @@ def run(settings: Settings) -> None:
     # The first line of patches stands in for text and sound.
     inputs = {noise: photograph.attention_inputs(1 + lines, columns, noise) for noise in set(NOISE)}
     share = _against_one_threshold(inputs, Shape(1, 2 * lines, 2 * columns, 8), layers)
+    _whole_clips(settings)
     _cost_of_the_checks(share)
     table(
         "The plan of one model call under H3 Low VRAM: H3's real size in int8, and the CUDA kernel's workspace.",
@@ -119,6 +121,35 @@ def _against_one_threshold(inputs: dict[float, Tensor], shape: Shape, layers: in
         ),
     )
     return float(shares.min())
+
+
+def _whole_clips(settings: Settings) -> None:
+    shape, prompts = Shape(12, 12, 16, 65), PROMPTS[5::11][: 1 if settings.quick else 4]
+    base = weights.load(miniature.checkpoint())
+    heads = weights.SMALL.heads * len(base.model.diffusion_model.blocks)
+
+    def rows(steps: int) -> Iterator[Sequence[object]]:
+        model = weights.with_lora(base, miniature.speed_lora(steps))
+        jobs = [Job(prompt, seed, steps, "euler", shape=shape) for seed, prompt in enumerate(prompts)]
+        dense = [sample(model, job) for job in jobs]
+        for name, patched in {
+            "One τ, 1.3": one_threshold(model, 1.3, _picture_rows(shape)),
+            "`sparse`, 0.17": _sparse(model),
+            "`sparse`, 0.08": _sparse(model, 0.08),
+        }.items():
+            with sparse_calls() as calls:
+                found = np.array(
+                    [sample(patched, job).decibels_from(clip) for job, clip in zip(jobs, dense, strict=True)]
+                )
+            share = 1 - sum(call.heads * (1 - call.share) for call in calls) / (heads * steps * len(jobs))
+            yield steps, name, f"{share:.2f}", *("{:.1f} / {:.1f}".format(*db) for db in (found.mean(0), found.min(0)))
+
+    table(
+        f"Whole clips of {shape.rows} rows: the miniature with its speed LoRAs, {len(prompts)} prompts, "
+        f"{device_name()}. dB are video / audio, against the dense clip.",
+        ["Steps", "Setting", "Share computed", "dB, mean", "dB, worst"],
+        (row for steps in (4, 8) for row in rows(steps)),
+    )
 
 
 def _widened(inputs: Tensor, head_dim: int) -> Tensor:

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from types import SimpleNamespace
 
+import comfy.ops
 import comfy_kitchen
 import pytest
 import torch
@@ -122,6 +123,7 @@ def test_the_fingerprint_follows_the_setting_and_not_the_clip(small, shown):
         return re.search(r"Backend sparse, fingerprint (\w+)", shown[-1])[1]
 
     first = fingerprint(LATE)
+    assert re.search(r"Kernel: SDPA \w+ and comfy-kitchen Sol", shown[-1])
     assert fingerprint(replace(JOB, steps=2, seed=1, shape=Shape(3, 23, 21, 9))) == first
     assert fingerprint(LATE, max_sparse_error=0.3) != first
     assert "as the max_sparse_error changed" in shown[-1].splitlines()[1]
@@ -190,7 +192,41 @@ def test_a_kernel_that_rounds_is_measured_and_allowed_for(small, shown, monkeypa
     assert re.search(r"exact, but for the kernel's rounding \([5-8]% at worst\)", shown[-1].splitlines()[0])
 
 
+def test_where_the_dense_kernel_rounds_too_dense_heads_are_charged(small, pack, monkeypatch):
+    kernel, exact = comfy_kitchen.sol_attn, torch.nn.functional.scaled_dot_product_attention
+    table = pack.kernels.backends.BACKENDS
+    monkeypatch.setitem(table, "pytorch", replace(table["pytorch"], tolerance=0.1))
+    monkeypatch.setattr(comfy.ops, "scaled_dot_product_attention", lambda *a, **k: exact(*a, **k) * 1.08)
+    monkeypatch.setattr(comfy_kitchen, "sol_attn", lambda *args, **kwargs: kernel(*args, **kwargs) * 1.08)
+    found = judged(small, replace(JOB, sigmas=(0.8, 0.6, 0.4, 0.0)), max_sparse_error=0.1, max_error=0.1)
+    assert max(root_mean(each.picture) for each in found[2:]) <= 0.11
+
+
+def test_a_part_of_a_schedule_within_the_dense_start_is_dense_at_its_end_too(small, shown):
+    sample(strict(small), replace(JOB, sampler="heun", sigmas=(1.0, 0.97)))
+    assert "] Nothing was left out" in shown[-1]
+
+
+def test_a_short_pass_and_its_upscale_are_not_told_to_match(small, shown):
+    patched = strict(small, sparse_from_rows=500)
+    for shape in (Shape(1, 8, 8, 8), SHAPE, Shape(1, 8, 8, 8)):
+        sample(patched, replace(LATE, shape=shape, start=None))
+        assert not re.search("not match|not the last", shown[-1])
+
+
 class TestBesideOthers:
+    def test_under_low_vram_one_coarse_head_is_not_taken_for_noise(self, small, monkeypatch):
+        patched, kernel, spoilt = low_vram(strict(small, max_sparse_error=1)), comfy_kitchen.sol_attn, [1.9]
+
+        def coarse_once(*args, **kwargs):
+            answer = kernel(*args, **kwargs)
+            answer[:, :, 0] *= spoilt.pop() if spoilt else 1
+            return answer
+
+        monkeypatch.setattr(comfy_kitchen, "sol_attn", coarse_once)
+        sample(patched, LATE)
+        assert not spoilt
+
     def test_under_low_vram_the_clip_is_the_same(self, small, shown):
         job, patched = replace(JOB, steps=2, cfg=2.0), strict(small, max_sparse_error=0.3)
         alone, receipt = sample(patched, job), shown[-1]
@@ -264,4 +300,4 @@ def test_on_a_gpu_the_compiled_kernel_keeps_the_bound(shown):
     found = judged(weights.random_model(weights.Widths(256, 8, 128, 384), 2, torch.bfloat16), JOB, widened)
     assert all(each.share < 0.9 and root_mean(each.picture) <= 1.2 * 0.17 for each in found[2:])
     assert max(each.others for each in found) < 0.1
-    assert "\nKernel: comfy-kitchen Sol\n" in shown[-1]
+    assert re.search("\nKernel: .*comfy-kitchen Sol(\n| and)", shown[-1])

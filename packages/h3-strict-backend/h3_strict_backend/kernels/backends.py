@@ -50,6 +50,10 @@ class Backend:
             raise Unavailable(self.mode, needs.replaced(self.function, function))
         return function
 
+    @property
+    def exact(self) -> bool:
+        return self.tolerance <= tuning.EXACT_TOLERANCE
+
     def kernel_name(self) -> str | None:
         return f"{self.kernel} {host.installed.package_version(self.package)}" if self.package else self.kernel
 

@@ -15,6 +15,7 @@ from ..kernels.override import TITLE
 from ..modes import Override
 from ..sparse.ledger import Ledger
 from ..sparse.override import SparseOverride
+from ..sparse.sol import SPARSE
 from . import sparse_words
 
 Settings = dict[str, str]  # All that decides the attention's arithmetic, and nothing of the clip, seed or prompt.
@@ -97,7 +98,9 @@ class Receipt:
         if self.risks.int8_overflow:
             add = Advice("H3 Low VRAM", "runs", action="add")
             return f"A clip this long can turn to noise in ComfyUI's int8 layers. To split them, {add.give()}."
-        if self._changed():
+        # In mode sparse, a short first pass and its upscale differ by design.
+        by_length = self.override.mode == SPARSE and "backend" in self._changed()
+        if self._changed() and not by_length:
             return self._how_to_match()
         if isinstance(self.override, SparseOverride) and self.ledger.left_out:
             return sparse_words.what_to_do(self.override, self.ledger, on_cpu=self._on_cpu)
@@ -122,8 +125,10 @@ class Receipt:
         return f"This segment may not match the last one, as the {changed[0]} changed. Check them side by side."
 
     def _sparse_details(self) -> Iterator[str]:
-        if self.ledger.heads:
-            yield from sparse_words.details(self.ledger, self.settings["dense backend"], on_cpu=self._on_cpu)
+        if isinstance(self.override, SparseOverride) and self.ledger.left_out:
+            yield from sparse_words.details(
+                self.override, self.ledger, self.settings["dense backend"], on_cpu=self._on_cpu
+            )
 
     def _details(self) -> Iterator[str]:
         settings, counts = self.settings, self.counts

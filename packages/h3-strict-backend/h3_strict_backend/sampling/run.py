@@ -21,7 +21,6 @@ from ..evidence.trials import Trials
 from ..kernels.needs import device_name, type_name
 from ..kernels.override import require_slot
 from ..modes import Override
-from ..sparse import sol
 from ..sparse.ledger import Ledger
 from ..sparse.override import SparseOverride
 from ..sparse.steps import SPARSE_KEY, SparseCall
@@ -152,9 +151,7 @@ class Verifier(Layer):
             "token refiner": host.attention.default_attention().__name__,
             **host.installed.versions(),
         }
-        if isinstance(self._override, SparseOverride) and self.ledger.heads and self.findings.choice:
-            # Whether any head ran dense depends on the clip, so the dense backend goes by its mode and not its kernel.
-            settings["kernel"] = _listed(sol.kernel_name(layout.device) for layout in kernels)
+        if isinstance(self._override, SparseOverride) and self.ledger.left_out and self.findings.choice:
             settings["dense backend"] = self.findings.choice.mode
             settings["max_sparse_error"] = f"{self._override.max_sparse_error:g}"
         return settings
@@ -170,7 +167,7 @@ class Verifier(Layer):
     @property
     def _mode(self) -> str:
         choice = self.findings.choice
-        return choice.mode if choice and not self.ledger.heads else self._override.mode
+        return choice.mode if choice and not self.ledger.left_out else self._override.mode
 
     def _require_finite(self, step: int) -> None:
         if fault := self._peaks.first_fault(step):

@@ -42,7 +42,7 @@ def what_to_do(override: SparseOverride, ledger: Ledger, on_cpu: bool) -> str:
     return f"The clip differs from the dense one. If you see ripples or flicker, {closer.give()}."
 
 
-def details(ledger: Ledger, dense_mode: str, on_cpu: bool) -> Iterator[str]:
+def details(override: SparseOverride, ledger: Ledger, dense_mode: str, on_cpu: bool) -> Iterator[str]:
     blocks, head = ledger.block_errors(), max(ledger.heads, key=lambda head: head.picture_error)
     (step, block), (error, _) = max(blocks.items(), key=lambda entry: entry[1])
     steps = sorted({step + 1 for step, _ in blocks})
@@ -51,7 +51,8 @@ def details(ledger: Ledger, dense_mode: str, on_cpu: bool) -> Iterator[str]:
         f"Sparse from step {steps[0]}: {1 - ledger.left_out / queries:.0%} of those steps' attention was computed. "
         f"Dense attention ran on {dense_mode}"
     )
-    yield f"Worst block: {block}, in step {step + 1}, with an error of {error:.2g} in the picture"
+    above = ", above max_sparse_error through the kernels' rounding" * (error > override.max_sparse_error + _ROUNDING)
+    yield f"Worst block: {block}, in step {step + 1}, with an error of {error:.2g} in the picture{above}"
     yield f"Worst head: {head.head} of block {head.block}, in step {head.step + 1}, with {head.picture_error**0.5:.2g}"
     counts = Counter(head.threshold for head in ledger.heads)
     dense = counts.pop(None, 0)

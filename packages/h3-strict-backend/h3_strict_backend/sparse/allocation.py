@@ -5,7 +5,7 @@ pay the same price: the highest at which their errors still fit.
 
 H3 Low VRAM hands over a few heads at a time, and the clip must not depend on how many. So the heads choose in turn,
 each from its own survey, from what is left of the allowance, and from a forecast of what the later heads will need.
-A wrong forecast costs some work and never breaks the bound, as any head can run dense.
+A wrong forecast costs some work and adds no error, as any head can run dense.
 """
 
 from bisect import bisect_right
@@ -23,15 +23,24 @@ _PRICES = torch.logspace(-2, 3, 101)
 
 class Allocation:
     def __init__(
-        self, heads: int, max_error: float, earlier: "Allocation | None", neighbour: "Allocation | None"
+        self,
+        heads: int,
+        max_error: float,
+        earlier: "Allocation | None",
+        neighbour: "Allocation | None",
+        dense_is_exact: bool = True,
     ) -> None:
-        """`earlier` is this block's in the last step, and `neighbour` the block before in this step. Both are full."""
+        """`earlier` is this block's in the last step, and `neighbour` the block before in this step.
+
+        A dense kernel that is not exact is taken to round as the sparse one does: both are int8 inside.
+        """
+        self._dense_is_exact = dense_is_exact
         self._heads, self._prices, self._left = heads, _PRICES * max_error**2, heads * max_error**2
         self.taken = 0  # heads that have chosen
         self._needs: Tensor = torch.zeros(heads, len(_PRICES))  # each head's error² at each price
         self._earlier_needs = earlier._needs if earlier else None
         self._others_needs = neighbour._needs if neighbour else self._needs[:0]
-        # What the kernel's own arithmetic adds to each head's error², which only its real answer shows.
+        # What the kernels' own arithmetic adds to each head's error², which only its real answer shows.
         self._rounding: Tensor = earlier._rounding.clone() if earlier else torch.zeros(heads)
         if neighbour and not earlier:
             self._rounding += neighbour._rounding.double().mean()
@@ -44,7 +53,8 @@ class Allocation:
         """An option for each of the next heads."""
         these = slice(self.taken, self.taken + len(options.shares))
         errors = options.squared_errors + self._rounding[these, None]
-        errors[:, DENSE] = 0
+        if self._dense_is_exact:
+            errors[:, DENSE] = 0
         at_price = (errors[:, None] + self._prices[:, None] * options.shares[:, None]).argmin(2)
         self._needs[these] = errors.gather(1, at_price)
         with_later_heads = (self._needs + self._forecast())[these]
@@ -59,7 +69,8 @@ class Allocation:
     def learn(self, chosen: list[int], excess: Tensor) -> None:
         """Note how far the real error² of the heads that chose last lay above their survey's."""
         these = slice(self.taken - len(chosen), self.taken)
-        self._rounding[these] = excess.clamp_min(0).where(torch.tensor(chosen) != DENSE, self._rounding[these])
+        unseen = (torch.tensor(chosen) == DENSE) & self._dense_is_exact
+        self._rounding[these] = self._rounding[these].where(unseen, excess.clamp_min(0))
 
     def _forecast(self) -> Tensor:
         """`[heads, prices]`: for each head, the error² that all after it will need together."""

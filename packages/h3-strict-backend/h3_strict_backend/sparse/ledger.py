@@ -21,6 +21,7 @@ class Head(NamedTuple):
     threshold: float | None  # None if it ran dense
     picture_error: float
     sound_error: float
+    unexplained_error: float  # what the tiles that were left out do not account for, in the worse stream
 
 
 class Timing(NamedTuple):

@@ -1,6 +1,7 @@
 """The callable in the host's attention slot in mode `sparse`. What it cannot make sparse goes to `fastest`."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,13 @@ from torch import Tensor
 from .. import tuning
 from .._common.memory.limits import even_spans
 from ..choosing.fastest import FastestOverride
-from ..evidence.tally import Layout, Tally
+from ..evidence.tally import TALLY_KEY, Layout, Tally
 from ..kernels.override import StrictOverride, is_plain
 from ..kernels.workspace import CallSize
 from . import sol, survey
+from .allocation import DENSE
 from .ledger import Head, timed
-from .order import Order
+from .order import TILE, Order
 from .steps import SparseCall
 
 _THRESHOLD_OF_OPTION = (None, *tuning.THRESHOLDS)
@@ -69,7 +71,10 @@ class SparseOverride:
         tally, layout, order, heads = Tally.of_call(kwargs), Layout.of(q, v), call.order(q), q.shape[1]
         assert tally.block is not None
         dense = self.dense.chosen([q, k, v], heads, kwargs)
-        allocation = call.allocation(tally.block, heads, self.dense.heads, self.max_sparse_error)
+        if not tally.findings.kernels:  # The fingerprint names the dense kernel, whether or not this clip needs it.
+            uncounted = kwargs | {"transformer_options": {TALLY_KEY: Tally(tally.findings)}}
+            dense(None, q[:, :1, :TILE], k[:, :1].clone(), v[:, :1], 1, **uncounted)
+        allocation = call.allocation(tally.block, heads, self.dense.heads, self.max_sparse_error, dense.backend.exact)
         these = range(allocation.taken, allocation.taken + heads)
         with timed(call.ledger.sparse_timings, layout):
             places = survey.sample(order, self.dense.heads, seed=call.step << 16 | tally.block)
@@ -78,12 +83,15 @@ class SparseOverride:
             result = _run(chosen, dense, order, (q, k, v), kwargs)
             picture, sound = found.squared_errors(result)
         expected, shares = (table[range(heads), chosen] for table in found.options)
-        _require_no_noise(float(torch.maximum(picture - expected, sound).mean()), call.step, tally.block)
         allocation.learn(chosen, picture - expected)
-        tally.findings.kernels[layout] = sol.kernel_name(q.device)
+        if set(chosen) != {DENSE}:  # Without strides, the call's layout is told from that of a dense one.
+            tally.findings.kernels[layout._replace(strides=())] = sol.kernel_name(q.device)
         call.ledger.left_out += float((1 - shares).sum()) * math.prod(call.grid) * q.shape[-1]
-        for head, option, *errors in zip(these, chosen, picture.tolist(), sound.tolist(), strict=True):
-            call.ledger.heads.append(Head(call.step, tally.block, head, _THRESHOLD_OF_OPTION[option], *errors))
+        errors = torch.stack([picture, sound, torch.maximum(picture - expected, sound)], dim=1).tolist()
+        for head, option, own in zip(these, chosen, errors, strict=True):
+            call.ledger.heads.append(Head(call.step, tally.block, head, _THRESHOLD_OF_OPTION[option], *own))
+        if not allocation.free:
+            _require_no_noise(call.ledger.heads[-self.dense.heads :])
         return result.flatten(1)[None]
 
 
@@ -120,10 +128,10 @@ def _groups(chosen: list[int], most: int) -> Iterator[tuple[int, list[int]]]:
         yield from ((option, heads[first:last]) for first, last in even_spans(len(heads), most))
 
 
-def _require_no_noise(unexplained: float, step: int, block: int) -> None:
-    """`unexplained` is the error² that the tiles which were left out do not account for."""
-    if unexplained > tuning.NOISE_ERROR**2:
+def _require_no_noise(block: list[Head]) -> None:
+    """Judged over a whole block, as a sound int8 kernel can be far off in a single head."""
+    if statistics.fmean(head.unexplained_error for head in block) > tuning.NOISE_ERROR**2:
         raise RuntimeError(
-            f"On this clip the sparse kernel gives noise: in step {step + 1}, block {block}, its answer is not finite "
-            "or is far from what it should be. Update comfy-kitchen, or choose mode fastest."
+            f"On this clip the sparse kernel gives noise: in step {block[0].step + 1}, block {block[0].block}, its "
+            "answer is not finite or is far from what it should be. Update comfy-kitchen, or choose mode fastest."
         )

@@ -38,7 +38,8 @@ def lack(target: Target) -> Lack | None:
         return Lack(f"the model is on {target.device}, not on a CUDA or ROCm GPU", f"Load it on one, {_FASTEST}")
     return needs.half_precision(target) or Lack(
         f"comfy-kitchen has no compiled sparse kernel for this GPU ({needs.device_name(target.device)})",
-        f"It needs an RTX 20, RDNA3 or later, and on NVIDIA a torch built for CUDA 13. Update torch, {_FASTEST}",
+        "It needs an RTX 30 (from comfy-kitchen 0.2.44 an RTX 20), RDNA3 or later, and on NVIDIA a torch built for "
+        f"CUDA 13. Update comfy-kitchen and torch, {_FASTEST}",
     )
 
 

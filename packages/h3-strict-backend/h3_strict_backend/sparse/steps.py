@@ -43,7 +43,8 @@ class SparseCall:
     def begin(cls, call: Call, schedule: Schedule, tally: Tally, run: Ledger) -> None:
         sigma, options = float(call["timestep"].flatten()[0]) / 1000, call["options"]
         first = dense_steps(schedule)
-        past_dense_start = first == 0 or sigma < schedule.sigmas[first] or schedule.is_at(first, sigma)
+        reached = first < schedule.steps and (sigma < schedule.sigmas[first] or schedule.is_at(first, sigma))
+        past_dense_start = first == 0 or reached
         sizes = zip(call["latents"][0].shape[2:], call["net"].patch_size, strict=True)
         frames, lines, columns = (math.ceil(size / patch) for size, patch in sizes)
         condition, sound_rows = tuple(options.get("uuids", ())), tally.rows.audio if tally.rows else 0
@@ -67,7 +68,7 @@ class SparseCall:
             self._orders[rows] = Order.of(self.grid, self.sound_rows, rows, q.device)
         return self._orders[rows]
 
-    def allocation(self, block: int, heads: int, all_heads: int, max_error: float) -> Allocation:
+    def allocation(self, block: int, heads: int, all_heads: int, max_error: float, dense_is_exact: bool) -> Allocation:
         """The one that the next `heads` heads belong to. A control network's attention in the slot gets its own."""
         made = self.ledger.allocations
         in_slot = [allocation for (_, index, _), allocation in made.items() if index == block]
@@ -75,5 +76,5 @@ class SparseCall:
             return in_slot[-1]
         key = self.condition, block, len(in_slot)
         neighbour = next(reversed(made.values()), None)
-        made[key] = Allocation(all_heads, max_error, self.run.allocations.get(key), neighbour)
+        made[key] = Allocation(all_heads, max_error, self.run.allocations.get(key), neighbour, dense_is_exact)
         return made[key]
