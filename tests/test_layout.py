@@ -1,11 +1,12 @@
 """The rules of the layout: who may import what, and how the host's features are found out."""
 
 import ast
+import graphlib
 
 import pytest
 
-from h3_kit import host
-from h3_kit.release.imports import LIBRARY, ROOMS, imported, rooms_imported, rooms_used, sources
+from h3_kit import ROOT, host
+from h3_kit.release.imports import LIBRARY, ROOMS, imported, modules_imported, rooms_imported, rooms_used, sources
 from h3_kit.release.projects import projects
 
 PACKAGES = [project.folder / project.package for project in projects()]
@@ -48,6 +49,27 @@ def test_a_room_imports_only_from_those_above_it(room):
     below = set(ROOMS[ROOMS.index(room) + 1 :])
     found = {path: rooms_imported(path, LIBRARY) & below for path in sources(LIBRARY / room)}
     assert {path: rooms for path, rooms in found.items() if rooms} == {}
+
+
+def circle(package):
+    """The modules of an import circle, each before the one that it imports, or none."""
+    try:
+        graphlib.TopologicalSorter(modules_imported(package)).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]
+    return []
+
+
+@pytest.mark.parametrize("package", [*PACKAGES, ROOT / "kit/h3_kit"], ids=lambda package: package.name)
+def test_no_imports_go_in_a_circle(package):
+    assert circle(package) == []
+
+
+def test_an_import_in_a_function_or_through_a_package_closes_a_circle_too(tmp_path):
+    (tmp_path / "room").mkdir()
+    (tmp_path / "room/__init__.py").write_text("from ..late import name\n")
+    (tmp_path / "late.py").write_text("def name():\n    from . import room\n")
+    assert set(circle(tmp_path)) == {f"{tmp_path.name}.room", f"{tmp_path.name}.late"}
 
 
 @EACH_PACKAGE

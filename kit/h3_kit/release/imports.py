@@ -39,3 +39,17 @@ def rooms_used(package: Path) -> set[str]:
         if room in used:
             used.update(*(rooms_imported(path, LIBRARY) for path in sources(LIBRARY / room)))
     return used
+
+
+def modules_imported(package: Path) -> dict[str, set[str]]:
+    """For each module of `package`, those of the same package that it imports, in a function or for types too."""
+    paths = {path.relative_to(package.parent).with_suffix("").parts: path for path in sources(package)}
+    modules = {name[:-1] if name[-1] == "__init__" else name: path for name, path in paths.items()}
+
+    def home(name: tuple[str, ...]) -> tuple[str, ...]:
+        return name if name in modules else name[:-1]  # a module, or a name in one
+
+    return {
+        ".".join(module): {".".join(home(name)) for name in imported(path, package) if home(name) in modules}
+        for module, path in modules.items()
+    }
