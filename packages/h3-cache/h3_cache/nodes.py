@@ -7,9 +7,10 @@ from comfy_api.latest import io
 from ._common.node.extension import Pack
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
-from ._common.node.schema import reporting_schema
+from ._common.node.schema import MORE, reporting_schema
 from .compare.node import H3PacksCacheCompare
 from .patch import apply_cache
+from .raylight.driver import with_cache
 from .settings import PLACES, REUSES, Settings
 
 DEFAULTS = Settings()
@@ -87,6 +88,34 @@ class H3PacksCache(io.ComfyNode):
         return io.NodeOutput(apply_cache(model, settings, Reporter.for_node(cls)))
 
 
+class H3PacksCacheRaylight(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        actors = io.Custom("RAY_ACTORS")
+        shared = ("reuse_threshold", "start_percent", "end_percent", "max_steps")
+        return reporting_schema(
+            node_id="H3PacksCacheRaylight",
+            display_name="H3 Cache (Raylight)",
+            category=MORE,
+            search_aliases=["multi gpu", "several gpus", "xdit"],
+            description="H3 Cache for a model that Raylight runs on several GPUs. Put it after Raylight's loader.",
+            inputs=[actors.Input("ray_actors"), *(i for i in H3PacksCache.define_schema().inputs if i.id in shared)],
+            outputs=[actors.Output(display_name="ray_actors")],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        ray_actors: Any,
+        reuse_threshold: float = DEFAULTS.reuse_threshold,
+        start_percent: float = DEFAULTS.start_percent,
+        end_percent: float = DEFAULTS.end_percent,
+        max_steps: int = DEFAULTS.max_steps,
+    ) -> io.NodeOutput:
+        settings = Settings(reuse_threshold, start_percent, end_percent, max_steps)
+        return io.NodeOutput(with_cache(ray_actors, settings, Reporter.for_node(cls)))
+
+
 ORIGINAL = Original(
     "MiniMaxH3Cache",
     sockets=["model"],
@@ -98,4 +127,4 @@ ORIGINAL = Original(
 
 
 def pack() -> Pack:
-    return Pack([H3PacksCache, H3PacksCacheCompare], {H3PacksCache: ORIGINAL})
+    return Pack([H3PacksCache, H3PacksCacheCompare, H3PacksCacheRaylight], {H3PacksCache: ORIGINAL})

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -208,7 +209,8 @@ class SamplerCall:
         """The bar that the sampler would draw in the console."""
         from comfy.utils import model_trange
 
-        return model_trange(len(self.sigmas) - 1, disable=self.disable_pbar)
+        # Raylight puts Ray's bar in its place, which is no context manager.
+        return closing(model_trange(len(self.sigmas) - 1, disable=self.disable_pbar))
 
 
 class _GuiderStandIn:

@@ -1,0 +1,73 @@
+"""What runs inside a Raylight worker. Each function's `actor` is that worker's own object."""
+
+import hashlib
+import os
+import platform
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .._common.model.detect import require_h3
+from .._common.node.report import Reporter
+from ..patch import apply_cache
+from ..settings import Settings
+from .ranks import agreement
+
+PACK_FOLDER = Path(__file__).absolute().parents[1]
+
+
+@dataclass(frozen=True)
+class Collector(Reporter):
+    """Keeps the summaries for the node, which is in another process."""
+
+    summaries: list[str] = field(default_factory=list)
+
+    def show(self, text: str) -> None:
+        self.summaries.append(text)
+
+
+def fingerprint() -> str:
+    """Of this copy's code. Workers with different code could decide differently, and then wait for each other."""
+    tree = os.walk(PACK_FOLDER, followlinks=True)
+    files = (Path(folder, name) for folder, _, names in tree for name in names if name.endswith(".py"))
+    texts = sorted(file.read_text(encoding="utf-8") for file in files)
+    return hashlib.sha256("".join(texts).encode()).hexdigest()
+
+
+def check(actor: Any, title: str, expected_fingerprint: str) -> int:
+    """Which clip this worker samples, or an error if it cannot run the cache."""
+    if fingerprint() != expected_fingerprint:
+        raise RuntimeError(
+            f"The machine {platform.node()} has another version of h3-cache, in {PACK_FOLDER}. "
+            "Install the same version on every machine, and restart ComfyUI."
+        )
+    require_h3(_model(actor), title)
+    # Where Raylight does not say, all workers decide together, which cannot hang.
+    return actor.get_exec_group_info()["dp_rank"] if hasattr(actor, "get_exec_group_info") else 0
+
+
+def join(actor: Any, clips: tuple[int, ...]) -> None:
+    """Make the process groups in which the workers agree. All of them must call this at once."""
+    agreement(clips, _shares_weights(actor))
+
+
+def sample(
+    actor: Any, title: str, settings: dict[str, Any], clips: tuple[int, ...], method: str, /, *args: Any, **kwargs: Any
+) -> tuple[Any, list[str]]:
+    """Call the worker's own `method` with the cache on its model. Returns the result and the summaries."""
+    model, collector = _model(actor), Collector(title)
+    cached = apply_cache(model, Settings(**settings), collector, agree=agreement(clips, _shares_weights(actor)))
+    # The worker's own patcher must sample, and not the clone: under FSDP it shards the weights and then drops its copy.
+    stock_options, model.model_options = model.model_options, cached.model_options
+    try:
+        return getattr(actor, method)(*args, **kwargs), collector.summaries
+    finally:
+        model.model_options = stock_options
+
+
+def _model(actor: Any) -> Any:
+    return actor.model_function_runner_get_values(lambda model: model)
+
+
+def _shares_weights(actor: Any) -> bool:
+    return hasattr(actor, "get_parallel_dict") and bool(actor.get_parallel_dict().get("is_fsdp"))
