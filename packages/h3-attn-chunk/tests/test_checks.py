@@ -234,6 +234,13 @@ def test_a_preferred_kernel_gets_all_queries_where_the_hosts_default_is_unfused(
     assert set(lengths) == {(state["max_sequence_tokens"],) * 2}
 
 
+@pytest.mark.parametrize("mode", ["normal", "low_vram"])
+def test_our_own_packs_are_not_named_as_anothers(small, low_vram, job, mode):
+    patched, state = low_vram(stack.wired(small, ["strict"]), mode)
+    sample(patched, replace(job, steps=1))
+    assert state["stock_parts"] == []
+
+
 def test_a_node_that_must_be_the_only_wrapper_of_the_model(small, job):
     def theirs(executor, *args, **kwargs):
         assert executor.wrappers == [theirs]

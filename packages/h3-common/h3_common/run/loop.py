@@ -31,7 +31,10 @@ def install(options: host.Options, rank: int, layer: LayerFunction) -> None:
 def wrap_model(options: host.Options, key: str, wrapper: Callable[..., Any]) -> None:
     """Add one of our own wrappers of the model. They go innermost, to see the options as other packs leave them."""
     host.options.add_wrapper(options, "diffusion_model", key, wrapper)
-    if options["wrappers"]["diffusion_model"].keys() - {*_OWN_KEYS, _HIDING_KEY}:
+    wrappers = options["wrappers"]["diffusion_model"]
+    if LAYERS_KEY in wrappers:  # the loop stays the last, or the slots that it fills would pass for another pack's
+        wrappers[LAYERS_KEY] = wrappers.pop(LAYERS_KEY)
+    if wrappers.keys() - {*_OWN_KEYS, _HIDING_KEY}:
         host.options.add_wrapper(options, "diffusion_model", _HIDING_KEY, _hide_ours, outermost=True)
 
 
