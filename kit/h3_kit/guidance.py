@@ -42,7 +42,7 @@ def counting_guider(model: Any, job: Job, seen: list[float]) -> Any:
     """It lowers its CFG by its own count, outside all `predict_noise` wrappers."""
     from comfy.samplers import CFGGuider
 
-    class Counting(CFGGuider):  # type: ignore[misc]
+    class Counting(CFGGuider):
         def __call__(self, x: Tensor, timestep: Tensor, **keywords: Any) -> Tensor:
             seen.append(float(timestep))
             self.cfg = 1.2 + 1 / len(seen)

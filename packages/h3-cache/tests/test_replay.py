@@ -103,7 +103,7 @@ def test_where_the_audits_refuse_each_skip_the_result_is_stocks(small_model, cac
 def test_deterministic_samplers_gain_and_stay_close(model, cached, sampler):
     job = replace(SHORT, sampler=sampler, cfg=1.5 if "cfg_pp" in sampler else 1)  # those need a negative prompt
     (stock, stock_cost), (clip, cost) = sample_counted(model, job), sample_counted(cached(model), job)
-    assert stock_cost / cost >= 1.4
+    assert stock_cost / cost >= (1.69 if sampler == "heun" else 1.5)
     assert min(clip.decibels_from(stock)) > 30
 
 

@@ -70,8 +70,9 @@ class Answers:
         for earlier in computed[: 1 - tuning.INTERPOLATION_POINTS][-2:]:  # no estimate reaches back to these
             self._drop_conditions(earlier)
 
-    def can_forecast(self, name: Name) -> bool:
-        return len(self._computed_with(name, before=self._latest)) >= 2
+    def known_steps(self, name: Name) -> int:
+        """How many computed steps a forecast has to go on."""
+        return len(self._computed_with(name, before=self._latest))
 
     def forecast(self, name: Name, latent: Tensor) -> Tensor:
         """A condition's denoised latent in the latest step."""
@@ -221,7 +222,7 @@ class Answers:
     def _euler_move(self, step: int, stream: int) -> float:
         return 1 - self._schedule.stream_sigmas(step + 1)[stream] / self._schedule.stream_sigmas(step)[stream]
 
-    def _sum(self, terms: Mapping[Hashable, Sequence[float]], shapes: Shapes) -> Tensor:
+    def _sum(self, terms: Mapping[tuple[int, Name], Sequence[float]], shapes: Shapes) -> Tensor:
         """Of kept answers, with a weight for each stream. They are fetched one at a time, as they may be in RAM."""
         total = None
         for key, weights in terms.items():

@@ -26,7 +26,7 @@ class StartingPoint(TorchFunctionMode):
     """The random state in which the sampler was called. While entered, it notes each other generator that is used."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._torchs_own = RandomState(device)
         self._others: dict[int, tuple[torch.Generator, Tensor]] = {}
 

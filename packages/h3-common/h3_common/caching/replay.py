@@ -131,10 +131,10 @@ class Replay:
         # Guidance nodes evaluate one condition several times in a call, each time with other patches.
         found = call.names(self.plan.schedule.sigmas[made.step])
         names = [None if name is None else Name(made.number, (number, name)) for name in found]
-        foreseeable = any(names) and all(self._answers.can_forecast(name) for name in names if name is not None)
+        known = min((self._answers.known_steps(name) for name in names if name is not None), default=0)
         if made.number == number == 0:
-            self._decide(made, call, foreseeable)
-        if guess := foreseeable and made.step in self._uncorrected:
+            self._decide(made, call, audited=known >= 2)
+        if guess := known > 0 and made.step in self._uncorrected:
             denoised = self.skipper.guess(call, lambda: self._forecast(call, names))
             self.watch.overlook()
         else:
@@ -199,14 +199,14 @@ class Replay:
             self._end_skipping(NOT_FINITE.reason if own == math.inf else ANOTHER_PROCESS)
         return None if own is None and risk != math.inf else risk
 
-    def _decide(self, made: _Call, call: ConditionsCall, foreseeable: bool) -> None:
+    def _decide(self, made: _Call, call: ConditionsCall, audited: bool) -> None:
         """One verdict for all of a step's conditions, because CFG multiplies any difference between them."""
         step, skipped, sigmas = made.step, self.outcome.skipped, self.plan.schedule.sigmas
         verdict = self.plan.decide(step, skipped, made.risk)
         if verdict.skip and call.names(sigmas[step]) != call.names(sigmas[step + 1]):
             verdict = NEW_PROMPT
         elif verdict.skip:
-            verdict = (self.skipper.objection(step) or verdict) if foreseeable else TOO_EARLY
+            verdict = (self.skipper.objection(step) or verdict) if audited else TOO_EARLY
         self.outcome.verdicts[step] = verdict
         if verdict.skip:
             skipped.append(step)
