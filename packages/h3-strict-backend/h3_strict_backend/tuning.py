@@ -75,8 +75,12 @@ THRESHOLDS = (-0.5, 0.0, 0.25, 0.5, 0.75, 1.0, 1.3, 1.6, 2.0, 2.5, 3.5)
 SURVEYED_QUERIES, SURVEYED_SOUND_QUERIES = 56 * 64, 8
 
 # The kernel gets copies of this many heads at a time, which is under 0.9 hidden states on real H3. The survey takes
-# as many at once as have this many queries together, and so stays within the same memory.
+# no more at once, nor more than have this many queries together, and so stays within the same memory.
 HEADS_A_CALL, SURVEYED_AT_ONCE = 6, 6 * 64
+
+# Where only some of a block's heads come, memory is short. Then the copies have this many rows together, or one head's:
+# 512 tiles, which is several for each multiprocessor of a small card.
+ROWS_A_LEAN_CALL = 2**15
 
 # On a CPU the kernel builds its score matrix several times over, so a call gets only as many heads as have this many.
 REFERENCE_SCORES = 2**26

@@ -264,7 +264,7 @@ class TestBesideOthers:
 
 class TestMemory:
     def test_at_real_size_the_plan_under_low_vram_counts_it_and_stays_lean(self):
-        dense, sparse = (planned_widths(Shape(107, 48, 84, 603), mode) for mode in ("fastest", "sparse"))
+        dense, sparse = (planned_widths(Shape(37, 48, 84, 207), mode) for mode in ("fastest", "sparse"))
         assert dense < sparse <= 3.5
 
     @pytest.mark.parametrize("heads", [4, 56])

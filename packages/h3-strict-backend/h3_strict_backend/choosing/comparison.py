@@ -9,7 +9,6 @@ import math
 import time
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from .. import tuning
@@ -30,8 +29,7 @@ class Contest:
         """`inputs` are one call's q, k and v, `[1, heads, rows, head_dim]`. A whole block has `all_heads` heads."""
         self._candidates, self._all_heads = candidates, all_heads
         q, k, v = inputs
-        on_cpu, threads = int(q.device.type == "cpu"), torch.get_num_threads()
-        self._size = CallSize(q.shape[1], q.shape[2], k.shape[2], q.shape[3], q.element_size(), on_cpu, threads)
+        self._size = CallSize.of(q, k)
         # Whichever backend wins, the call that the run is about to make takes at least this much.
         self._room = self._size.query_bytes + min(candidate.workspace(self._size) for candidate in candidates)
         self._copied = not all(candidate.backend.limit.admits(q, k, v, q.shape[1]) for candidate in candidates)

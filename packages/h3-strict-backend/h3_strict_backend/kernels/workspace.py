@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from .._common.memory.attention import FP32, FUSED_KERNEL, SUB_QUADRATIC, WHOLE_MATRIX, kernel_workspace
 from .._common.memory.limits import padded
 
@@ -18,6 +21,12 @@ class CallSize(NamedTuple):
     on_cpu: int = 0
     threads: int = 1
     score_room: int = 2**62
+
+    @classmethod
+    def of(cls, q: Tensor, k: Tensor) -> "CallSize":
+        """From `[1, heads, rows, head_dim]`."""
+        on_cpu, threads = int(q.device.type == "cpu"), torch.get_num_threads()
+        return cls(q.shape[1], q.shape[2], k.shape[2], q.shape[3], q.element_size(), on_cpu, threads)
 
     @property
     def query_bytes(self) -> int:

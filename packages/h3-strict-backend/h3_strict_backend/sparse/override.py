@@ -47,10 +47,11 @@ class SparseOverride:
         whole = self.dense.workspace(size)
         if not self._is_for(size.keys):
             return whole
-        part = size._replace(heads=min(size.heads, sol.most_heads(size.keys, bool(size.on_cpu))))
-        dense_part = self.dense.workspace(part) + 4 * part.key_bytes
-        surveying = survey.workspace(size, self.dense.heads) - size.query_bytes  # The output is not there yet.
-        return max(whole, surveying, survey.kept_bytes(size, self.dense.heads) + max(dense_part, sol.workspace(size)))
+        all_heads = self.dense.heads
+        part = size._replace(heads=sol.most_heads(size, all_heads))
+        surveying = survey.workspace(part, all_heads) - size.query_bytes  # The output is not there yet.
+        attending = max(self.dense.workspace(part) + 4 * part.key_bytes, sol.workspace(part))
+        return max(whole, survey.kept_bytes(size, all_heads) + max(surveying, attending))
 
     def _is_for(self, rows: int) -> bool:
         return rows >= self.from_rows and self.max_sparse_error > 0
@@ -76,11 +77,13 @@ class SparseOverride:
             dense(None, q[:, :1, :TILE], k[:, :1].clone(), v[:, :1], 1, **uncounted)
         allocation = call.allocation(tally.block, heads, self.dense.heads, self.max_sparse_error, dense.backend.exact)
         these = range(allocation.taken, allocation.taken + heads)
+        most_heads = sol.most_heads(CallSize.of(q, k), self.dense.heads)
         with timed(call.ledger.sparse_timings, layout):
             places = survey.sample(order, self.dense.heads, seed=call.step << 16 | tally.block)
-            found = survey.Survey(q[0], k[0], v[0], order, *(stream[these.start : these.stop] for stream in places))
+            of_picture, of_sound = (stream[these.start : these.stop] for stream in places)
+            found = survey.Survey(q[0], k[0], v[0], order, of_picture, of_sound, most_heads)
             chosen = allocation.choose(found.options)
-            result = _run(chosen, dense, order, (q, k, v), kwargs)
+            result = _run(_groups(chosen, most_heads), dense, order, (q, k, v), kwargs)
             picture, sound = found.squared_errors(result)
         expected, shares = (table[range(heads), chosen] for table in found.options)
         allocation.learn(chosen, picture - expected)
@@ -96,9 +99,13 @@ class SparseOverride:
 
 
 def _run(
-    chosen: list[int], dense: StrictOverride, order: Order, inputs: tuple[Tensor, ...], kwargs: dict[str, Any]
+    groups: Iterator[tuple[int, list[int]]],
+    dense: StrictOverride,
+    order: Order,
+    inputs: tuple[Tensor, ...],
+    kwargs: dict[str, Any],
 ) -> Tensor:
-    """Each head with its option, as `[rows, heads, head_dim]`. The kernels get copies, which stay within 32 bits."""
+    """The result, as `[rows, heads, head_dim]`. The kernels get copies, which stay within their 32-bit limits."""
     _, count, rows, head_dim = inputs[0].shape
     result, tally = inputs[0].new_empty(rows, count, head_dim), Tally.of_call(kwargs)
 
@@ -112,7 +119,7 @@ def _run(
         q, k, v = (tensor[:, heads] for tensor in inputs)
         result[:, heads] = dense(None, q, k, v, len(heads), **kwargs)[0].unflatten(1, (len(heads), -1))
 
-    for option, numbers in _groups(chosen, sol.most_heads(rows, result.device.type == "cpu")):
+    for option, numbers in groups:
         heads, threshold = torch.tensor(numbers, device=result.device), _THRESHOLD_OF_OPTION[option]
         if threshold is None:
             run_dense(heads)

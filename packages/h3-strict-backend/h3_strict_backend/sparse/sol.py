@@ -62,15 +62,17 @@ def kernel_name(device: torch.device) -> str:
     return "comfy-kitchen Sol" + ", its reference for a CPU" * (device.type == "cpu")
 
 
-def most_heads(rows: int, on_cpu: bool) -> int:
-    """How many heads one call gets."""
-    possible = tuning.REFERENCE_SCORES // rows**2 if on_cpu else _LIMIT.most_heads(rows, rows, HEAD_DIM)
-    return max(1, min(tuning.HEADS_A_CALL, possible))
+def most_heads(size: CallSize, all_heads: int) -> int:
+    """How many of an attention call's heads the kernel gets at once. A whole block has `all_heads`."""
+    rows = size.keys
+    possible = tuning.REFERENCE_SCORES // rows**2 if size.on_cpu else _LIMIT.most_heads(rows, rows, HEAD_DIM)
+    lean = tuning.ROWS_A_LEAN_CALL // rows if size.heads < all_heads else size.heads
+    return max(1, min(tuning.HEADS_A_CALL, size.heads, possible, lean))
 
 
 def workspace(size: CallSize) -> int:
-    """The bytes of one call: the reordered copies of q, k and v, the kernel's own, and its output."""
-    heads, tiles = min(size.heads, most_heads(size.keys, bool(size.on_cpu))), -(-size.keys // TILE)
+    """The bytes of one call of the kernel: the reordered copies of q, k and v, the kernel's own, and its output."""
+    heads, tiles = size.heads, -(-size.keys // TILE)
     rows = tiles * TILE
     copies = rows * size.itemsize * (4 * HEAD_DIM + 3 * size.head_dim * (size.head_dim < HEAD_DIM))
     if size.on_cpu:  # five matrices of scores and two masks at once, and fp32 copies of the inputs

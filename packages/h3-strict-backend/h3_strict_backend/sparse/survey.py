@@ -45,10 +45,19 @@ def sample(order: Order, all_heads: int, seed: int) -> tuple[Tensor, Tensor]:
 class Survey:
     """It holds the sample's exact answers, and none of q, k and v."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, order: Order, picture: Tensor, sound: Tensor) -> None:
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        order: Order,
+        picture: Tensor,
+        sound: Tensor,
+        most_heads: int = tuning.HEADS_A_CALL,
+    ) -> None:
         """q, k and v are `[heads, rows, head_dim]` in the model's order. The places are `sample`'s for these heads."""
         places, count = torch.cat([picture, sound], dim=1).to(q.device), picture.shape[1]
-        groups = even_spans(len(q), _heads_at_once(count))
+        groups = even_spans(len(q), min(most_heads, _heads_at_once(count)))
         parts = [_answers(q[a:b], k[a:b], v[a:b], order, places[a:b]) for a, b in groups]
         self._exact, missed, shares = (torch.cat(part) for part in zip(*parts, strict=True))
         self._rows, self._streams = order.rows[places], (slice(count), slice(count, None))
@@ -71,7 +80,7 @@ class Survey:
 
 
 def workspace(size: CallSize, all_heads: int) -> int:
-    """The most that a survey holds at once."""
+    """The most that a survey holds beside its answers, if it may take all of these heads at once."""
     count, tiles = min(size.keys, _picture_queries(all_heads)), -(-size.keys // TILE)
     queries, rows, levels = count + tuning.SURVEYED_SOUND_QUERIES, tiles * TILE, len(tuning.THRESHOLDS)
     averaging = queries * TILE * (size.head_dim * (max(size.itemsize, FP32) + FP32) + 8)
@@ -79,7 +88,7 @@ def workspace(size: CallSize, all_heads: int) -> int:
     summing = rows * (queries * 2 * FP32 + size.head_dim * (1 + 2 * queries / TILE) * size.itemsize)
     answering = queries * levels * (tiles + size.head_dim) * 4 * FP32
     a_head = max(averaging, scoring, summing + answering)
-    return math.ceil(min(size.heads, _heads_at_once(count)) * a_head) + kept_bytes(size, all_heads)
+    return math.ceil(min(size.heads, _heads_at_once(count)) * a_head)
 
 
 def kept_bytes(size: CallSize, all_heads: int) -> int:
