@@ -64,12 +64,14 @@ class CachedWorker:
         remote = self.handle.__ray_call__.options(num_returns=2).remote
         cache = self.reporters[-1].title, asdict(self.settings), self.clips
         result, summaries = remote(_on_worker(worker.sample), *cache, method, *args, **kwargs)
-        if self.rank == self.clips.index(self.clips[self.rank]):  # the first worker of each clip speaks for it
-            # Raylight's node waits for the result, so Ray's thread reports, in the context of that node's prompt.
-            summaries.future().add_done_callback(partial(contextvars.copy_context().run, self._report))
+        # Raylight's node waits for the result, so Ray's thread reports, in the context of that node's prompt.
+        context = contextvars.copy_context()
+        summaries.future().add_done_callback(lambda done: context.run(self._report, done))
         return result
 
     def _report(self, summaries: "Future[list[str]]") -> None:
+        if self.rank != self.clips.index(self.clips[self.rank]):  # the first worker of each clip speaks for it
+            return
         *earlier, reporter = self.reporters
         clip = f"Clip {self.clips[self.rank] + 1}: " if len(set(self.clips)) > 1 else ""
         for text in [STOPPED_EARLY] if summaries.exception() else summaries.result():
