@@ -224,7 +224,12 @@ def test_a_recovered_run_leaves_no_tensor_and_no_pin(card):
     sample(model, job)
     pinned, failures = pinned_beside_weights(model), Failures(card, lambda call, n: call in (3, 4, 5) and n == 60)
     patched = fit(failures.on(model))
-    assert memory.survivors(lambda: sample(patched, job), collect=True) == []
+
+    def run():
+        sample(patched, job)
+        management.STREAM_CAST_BUFFERS.clear()  # the host's own, through which offloaded weights arrive
+
+    assert memory.survivors(run, collect=True) == []
     assert failures.count == 3
     assert pinned_beside_weights(model) == pinned
 
