@@ -142,7 +142,8 @@ def install() -> Card:
     """Give this thread a card for good. Call it before `host.boot`."""
     import comfy_kitchen  # noqa: F401  (first, so that it finds no GPU and takes its plain kernels)
 
-    card, stream, shell = Card(), Stream(), Tensor._make_wrapper_subclass
+    card, stream = Card(), Stream()
+    shell: Callable[..., Tensor] = Tensor._make_wrapper_subclass
 
     class Generator(torch.Generator):
         def __new__(cls, device: Any = CPU) -> "Generator":
