@@ -169,6 +169,30 @@ def test_an_edit_makes_a_summary_an_earlier_one_but_a_move_or_a_seed_that_rolls_
     assert assert_current(ui, CACHE) == summary
 
 
+@classic
+def test_a_summary_is_current_with_a_primitive_that_rolls_a_muted_node_and_a_reused_sampler(ui):
+    ui.open(saved("h3-cache"))
+    feed = """node => {
+        const primitive = node.graph.add(LiteGraph.createNode("PrimitiveNode", null, {pos: [0, 2000]}));
+        primitive.connect(0, node, "noise_seed");
+    }"""
+    ui.edit("RandomNoise", feed)
+    ui.set_widgets("PrimitiveNode", {"control_after_generate": "randomize"})
+    for _ in range(2):
+        assert ui.run() == "success"
+        ui.await_summaries()
+        assert_current(ui, CACHE)
+
+    ui.set_widgets("PrimitiveNode", {"control_after_generate": "fixed"})
+    assert ui.run() == "success"
+    ui.await_summaries()
+    summary = assert_current(ui, CACHE)
+    ui.edit("VAEDecodeAudio", "node => { node.mode = LiteGraph.NEVER; }")
+    expect(text_of(ui, CACHE)).to_contain_text(EARLIER)
+    assert ui.run() == "success"
+    assert assert_current(ui, CACHE) == summary
+
+
 @both_kinds_of_node
 def test_a_cancelled_comparison_marks_the_old_report(ui, server):
     ui.open(saved("h3-cache-compare"))
@@ -182,6 +206,7 @@ def test_a_cancelled_comparison_marks_the_old_report(ui, server):
     server.request("/interrupt", {}).raise_for_status()
     assert ui.ending() == "interrupted"
     expect(text_of(ui, COMPARE)).to_have_text(f"{EARLIER}:{report}")
+    wait_for_chart(ui, shown=True)  # it stays with its report
 
 
 @pytest.mark.parametrize(("name", "node_type"), [("h3-block-cache", BLOCK_CACHE), ("h3-cache-compare", COMPARE)])

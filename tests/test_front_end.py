@@ -19,7 +19,7 @@ from h3_common.node import front_end, legacy
 from h3_common.node.outline import outline
 from h3_common.node.summaries import digests
 from h3_kit import ROOT, host
-from h3_kit.server import PACKS
+from h3_kit.server import PACKS, Server
 from h3_kit.workflows.usual import Graph, Size, node
 
 GRAPH = Graph(size=Size(64, 64, 5), steps=2, packs=("h3-cache",))
@@ -178,6 +178,18 @@ def test_a_prompt_without_a_client_sends_its_summary_to_no_browser(comfyui):
     assert "h3-cache" in comfyui.request("/h3-packs/summaries", [prompt_id]).json()[prompt_id]["outputs"]
 
 
+def test_a_workflow_that_a_program_attaches_is_not_taken_for_the_graph_that_ran(comfyui, monkeypatch):
+    """The program also goes on getting its summaries as texts."""
+    prompt, request = unmetered(), Server.request
+    workflow = {"nodes": [{"id": "h3-cache", "type": "H3PacksCache"}], "links": []}
+    for source, expected in (("a script", set()), ("comfyui-frontend", {"h3-cache"})):
+        extra = {"extra_data": {"extra_pnginfo": {"workflow": workflow}, "comfy_usage_source": source}}
+        with monkeypatch.context() as patch:
+            patch.setattr(Server, "request", lambda self, path, body, extra=extra: request(self, path, body | extra))
+            assert set(comfyui.run(prompt).texts) == {"h3-cache"} - expected
+        assert set(comfyui.request("/h3-packs/open-graph", workflow).json()["summaries"]) == expected
+
+
 def test_a_prompt_that_the_server_does_not_know_and_a_wrong_request(comfyui):
     assert comfyui.request("/h3-packs/summaries", ["x"]).json() == {"x": {"state": "unknown", "outputs": {}}}
     for body in ({"x": 1}, [1], "x"):
@@ -186,25 +198,38 @@ def test_a_prompt_that_the_server_does_not_know_and_a_wrong_request(comfyui):
 
 
 SELF_HOLDING = {"id": "loop", "inputs": [], "links": [], "nodes": [{"id": 1, "type": "loop"}]}
+WIRED = [{"id": 1, "type": 5}, {"id": 2, "type": "a", "inputs": [{"name": "a", "link": 1}]}]
+# A subgraph that hands its input on, wired to itself.
+HANDS_ON = {"id": "on", "inputs": [{"name": "a"}], "nodes": [], "links": [[1, -10, 0, -20, 0]]}
+CIRCLE = {
+    "nodes": [WIRED[1] | {"id": 1, "type": "on"}, WIRED[1]],
+    "links": [[1, 1, 0, 1, 0]],
+    "definitions": {"subgraphs": [HANDS_ON]},
+}
+MANY_INPUTS = {"id": 1, "type": "a", "inputs": [{"name": "a"}] * 200_000}
+BAD_REQUESTS = {
+    "cut short": ("summaries", b'["x"', "utf-8", "cannot be read"),
+    "too deep": ("summaries", b"[" * 100_000, "utf-8", "cannot be read"),
+    "wrong bytes": ("summaries", b'["\xff"]', "utf-8", "cannot be read"),
+    "unknown charset": ("summaries", b'["x"]', "no-such", "cannot be read"),
+    "too many ids": ("summaries", list(map(str, range(200_000))), "utf-8", "at most 1,000"),
+    "huge": ("open-graph", b" " * 17 * 2**20, "utf-8", "at most 16 MiB"),
+    "no body": ("open-graph", b"", "utf-8", "as the front end saves it"),
+    "no workflow": ("open-graph", {"nodes": [3], "links": []}, "utf-8", "as the front end saves it"),
+    "short link": ("open-graph", {"nodes": [], "links": [[1]]}, "utf-8", "as the front end saves it"),
+    "wrong type": ("open-graph", {"nodes": WIRED, "links": [[1, 1, 0, 2, 0]]}, "utf-8", "as the front end saves it"),
+    "endless": ("open-graph", SELF_HOLDING | {"definitions": {"subgraphs": [SELF_HOLDING]}}, "utf-8", "more than"),
+    "circle": ("open-graph", CIRCLE, "utf-8", "more than"),
+    "many inputs": ("open-graph", {"nodes": [MANY_INPUTS], "links": []}, "utf-8", "more than"),
+}
 
 
-@pytest.mark.parametrize(
-    ("route", "body", "charset", "cause"),
-    [
-        ("summaries", b'["x"', "utf-8", "cannot be read"),
-        ("summaries", b"[" * 100_000, "utf-8", "cannot be read"),
-        ("summaries", b'["\xff"]', "utf-8", "cannot be read"),
-        ("summaries", b'["x"]', "no-such", "cannot be read"),
-        ("summaries", json.dumps(list(map(str, range(200_000)))), "utf-8", "at most 1,000"),
-        ("open-graph", b'{"nodes": [3], "links": []}', "utf-8", "as the front end saves it"),
-        ("open-graph", json.dumps(SELF_HOLDING | {"definitions": {"subgraphs": [SELF_HOLDING]}}), "utf-8", "more than"),
-    ],
-    ids=["cut short", "too deep", "wrong bytes", "unknown charset", "too many ids", "no workflow", "endless subgraph"],
-)
+@pytest.mark.parametrize(("route", "body", "charset", "cause"), BAD_REQUESTS.values(), ids=BAD_REQUESTS)
 def test_a_bad_request_is_refused_with_its_cause(comfyui, route, body, charset, cause):
     with requests.Session() as session:
         session.trust_env = False  # a proxy cannot reach our port
         headers = {"Content-Type": f"application/json; charset={charset}"}
+        body = body if isinstance(body, bytes) else json.dumps(body)
         refused = session.post(f"{comfyui.url}/h3-packs/{route}", body, headers=headers, timeout=60)
     assert refused.status_code == 400
     assert cause in refused.json()["error"]
@@ -227,6 +252,28 @@ def test_what_makes_a_graph_another_one(node_type, change, is_edit):
     changed = copy.deepcopy(saved)
     next(entry for entry in changed["nodes"] if entry["type"] == node_type).update(change)
     assert outline(saved).is_same_graph(outline(changed)) != is_edit
+
+
+@pytest.mark.parametrize(
+    ("node_type", "ran", "shown", "is_edit"),
+    [
+        ("Seed (rgthree)", [81, "", ""], [-1, "", ""], False),
+        ("Seed (rgthree)", [81, "", ""], [82, "", ""], True),
+        ("CLIPSetLastLayer", [-2], [-1], True),
+        ("ShowText|pysssss", [["a prompt"]], ["a prompt"], False),
+        ("VHS_LoadVideo", {"video": "a", "videopreview": {}}, {"video": "a", "videopreview": {"paused": True}}, False),
+        ("VHS_LoadVideo", {"video": "a", "videopreview": {}}, {"video": "b", "videopreview": {}}, True),
+        ("PrimitiveNode", ["a.png", "increment-wrap"], ["b.png", "increment-wrap"], False),
+        ("KSampler", [1, "randomize", 20], [2, "randomize", 19], True),
+    ],
+    ids=str,
+)
+def test_a_value_that_a_node_changes_by_itself_is_no_edit(node_type, ran, shown, is_edit):
+    def feeding(values):
+        nodes = [{"id": 1, "type": node_type, "widgets_values": values}, WIRED[1]]
+        return outline({"nodes": nodes, "links": [[1, 1, 0, 2, 0]]})
+
+    assert feeding(ran).is_same_graph(feeding(shown)) != is_edit
 
 
 def test_a_digest_changes_with_all_that_leads_to_its_node_and_nothing_else():

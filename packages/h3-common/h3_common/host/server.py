@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 Prompt = dict[str, dict[str, Any]]  # a workflow in API format: its nodes by id
 
+_MOST_MIB = 16  # of a request, which the whole server waits for while it is parsed
+
 
 @dataclass(frozen=True)
 class Job:
@@ -46,6 +48,8 @@ def add_route(server: Any, method: Literal["GET", "POST"], path: str, answer: Ca
     from aiohttp import web
 
     async def handle(request: web.Request) -> web.Response:
+        if (request.content_length or 0) > _MOST_MIB * 2**20:
+            return web.json_response({"error": f"The request is too large. Send at most {_MOST_MIB} MiB."}, status=400)
         try:
             body = await request.json() if request.can_read_body else None
         except (ValueError, LookupError, RecursionError, web.RequestPayloadError):  # LookupError: an unknown charset
@@ -87,7 +91,8 @@ def recent_jobs(server: Any, count: int) -> list[Job]:
 
 def _running(item: tuple[Any, ...]) -> Job:
     _, prompt_id, prompt, extra, *_ = item
-    saved = extra.get("extra_pnginfo")
+    # A program may attach a workflow too, but it changes the prompt without it.
+    saved = extra.get("extra_pnginfo") if extra.get("comfy_usage_source") == "comfyui-frontend" else None
     return Job(prompt_id, "running", prompt, saved.get("workflow") if isinstance(saved, dict) else None)
 
 

@@ -28,10 +28,11 @@ def _summaries(server: Any, workflow: Any) -> dict[str, dict[str, Any]]:
     graph = outline(workflow)
     jobs = host.server.recent_jobs(server, _RECENT_PROMPTS)
     runs = [(job, made) for job in reversed(jobs) if (made := _outline_of(job)) is not None]
-    places = {node_id: graph.place_of(node_id) for node_id, (kind, *_) in graph.nodes.items() if kind.startswith(OURS)}
+    places = {node_id: graph.place_of(node_id) for node_id, (kind, _) in graph.kinds.items() if kind.startswith(OURS)}
     shown = next((_said(server, job, True) for job, made in runs if made.is_same_graph(graph)), {})
     for job, made in runs:
-        if alike := [node_id for node_id in places.keys() - shown if made.place_of(node_id) == places[node_id]]:
+        silent = (node_id for node_id in made.kinds if node_id in places and node_id not in shown)
+        if alike := [node_id for node_id in silent if made.place_of(node_id) == places[node_id]]:
             shown |= {node_id: said for node_id, said in _said(server, job, False).items() if node_id in alike}
     return {node_id: said for node_id, said in shown.items() if node_id in places}
 
@@ -60,5 +61,5 @@ def _is_ours(job: host.server.Job, path: str) -> bool:
 def _outline_of(job: host.server.Job) -> Outline | None:
     try:
         return outline(job.workflow)
-    except ValueError:  # a program queued it, with no workflow or with one of its own making
+    except ValueError:  # a program queued it, or the workflow is too large
         return None
