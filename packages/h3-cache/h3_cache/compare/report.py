@@ -11,12 +11,13 @@ from .._common import host
 from .._common.model.attention import OVERRIDE_SLOT, owner
 from .._common.model.detect import compute_dtype
 from .._common.node.report import log, size
-from .._common.run.declarations import declared
+from .._common.run.declarations import Declaration, declared
 from .comparison import Comparison
 from .trial import Task, Trial
 from .verdict import Patch, Result, verdict
 
 _PATCHED = "patched"
+_SETTINGS = Declaration.__annotations__.keys() - {"protocol", "title"}  # a pack that we do not know may declare a path
 
 
 def describe(comparison: Comparison, stock: Any, patched: Any, task: Task, title: str) -> str:
@@ -86,8 +87,8 @@ def _patches(model: Any) -> str:
     """Ours with their settings, and other packs' by the names of their code."""
 
     def settings(declares: Mapping[str, Any]) -> str:
-        plain = {key: value for key, value in declares.items() if isinstance(value, str | int | float)}
-        return ", ".join(f"{key}={value}" for key, value in plain.items() if key != "protocol")
+        known = ((key, value) for key, value in declares.items() if key in _SETTINGS)
+        return ", ".join(f"{key}={value}" for key, value in known if isinstance(value, str | int | float))
 
     options, patches = model.model_options["transformer_options"], host.patches
     named = [f"{pack} ({settings(theirs)})" for pack, theirs in declared(model.model_options).items()]
@@ -121,4 +122,4 @@ def _device(device: torch.device) -> str:
 def _versions() -> dict[str, str]:
     kernels = {name: host.installed.package_version(name) for name in ("comfy_aimdo", "sageattention", "flash_attn")}
     found = {name: version for name, version in kernels.items() if version != "unknown"}
-    return host.installed.versions() | found | {"Python": platform.python_version()}
+    return host.installed.pack_versions() | host.installed.versions() | found | {"Python": platform.python_version()}
