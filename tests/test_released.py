@@ -22,7 +22,12 @@ from h3_kit.survival import SHORT
 
 PACKAGES = ["kit/h3_kit", *(f"packages/{project.name}/{project.package}" for project in projects())]
 # Today's names that only happen to equal one of 0.1.0, which named something that is gone.
-NAMESAKES = {"h3_attn_chunk.run.Plan", "h3_attn_chunk.survey.Route", "h3_cache.policy.Audit"}
+NAMESAKES = {
+    "h3_attn_chunk.run.Plan",
+    "h3_attn_chunk.survey.Route",
+    "h3_cache.policy.Audit",
+    "h3_cache.compare.comparison.describe",
+}
 
 JOB = replace(SHORT, sampler="euler", steps=8)
 TWO_CHUNKS = replace(JOB, steps=2, shape=Shape(2, 22, 22, 8))  # 262 rows
@@ -42,8 +47,9 @@ def definitions(package):
         for statement in ast.parse(path.read_text(encoding="utf-8")).body:
             names = [statement.name] if isinstance(statement, ast.FunctionDef | ast.ClassDef) else []
             if isinstance(statement, ast.Assign | ast.AnnAssign):
-                stored = (part for part in ast.walk(statement) if isinstance(getattr(part, "ctx", None), ast.Store))
-                names = [part.id for part in stored if isinstance(part, ast.Name)]
+                targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+                parts = (part for target in targets for part in ast.walk(target))
+                names = [part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
             yield from ((module, name) for name in names if not name.startswith("_"))
 
 
