@@ -160,7 +160,7 @@ def test_the_help_of_a_node_opens_and_does_not_scroll_sideways(ui, node_type):
 
 
 def test_a_users_words_find_the_right_node(ui):
-    wanted = {"memory": "H3 Fit", "oom": "H3 Fit", "faster": "H3 Cache", "sage": "H3 Strict Attention"}
+    wanted = {"memory": "H3 Fit", "oom": "H3 Fit", "sparse": "H3 Strict", "faster": "H3 Cache", "sage": "H3 Strict"}
     ui.open({"version": 0.4, "last_node_id": 0, "last_link_id": 0, "nodes": [], "links": []})
     ui.page.mouse.dblclick(700, 400)
     for word, title in wanted.items():

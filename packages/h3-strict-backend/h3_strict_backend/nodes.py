@@ -23,7 +23,7 @@ class H3PacksStrictAttention(io.ComfyNode):
         return reporting_schema(
             node_id="H3PacksStrictAttention",
             display_name="H3 Strict Attention",
-            search_aliases=["faster", "speed up", "sage", "flash attention", "sparse attention"],
+            search_aliases=["faster", "sparse", "sage", "speed up", "flash attention"],
             description="Samples with sparse attention, the fastest accurate backend or the one that you name, and "
             "never falls back. Ends each run with a receipt, which shows whether segments match.",
             inputs=[
