@@ -20,7 +20,7 @@ CELLS = [
     *((_draw(list(sweep.SET_UPS)), _draw(sweep.STEPS), _draw(MINIATURES)) for _ in range(4)),
     ("euler, 5% noise", 20, miniature.HELD_OUT),
     ("res_multistep, 14×14", 8, miniature.MINIATURE),
-    ("euler, CFG 3", 6, miniature.HELD_OUT),
+    ("euler, CFG 3", 7, miniature.HELD_OUT),
     ("euler, CFG 3, then 1", 8, miniature.MINIATURE),
 ]
 MUST_GAIN = {("euler, simple", 8, miniature.HELD_OUT): 8 / 6.5, ("euler, CFG 3", 12, miniature.MINIATURE): 1.2}

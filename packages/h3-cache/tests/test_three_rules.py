@@ -50,7 +50,7 @@ def test_with_guidance_that_remembers(model, cache, name):
         with blocks_run(model) as ran:
             return sample_guider(guidance.REMEMBERING[name](sampled, job, seen := []), job), len(ran), seen
 
-    job = replace(SHORT, steps=20 if "ten calls" in name else 10)
+    job = replace(SHORT, steps=20 if "ten calls" in name else 12)
     (stock, stock_blocks, stock_seen), (clip, blocks, seen) = run(model), run(wired(model, [cache]))
     assert seen == stock_seen
     assert blocks < stock_blocks

@@ -61,7 +61,8 @@ class Adviser:
             planned = plan.with_limits(threshold=threshold)
             yield Advice(self.title, "plans skips", {"reuse_threshold": threshold}, len(planned.steps))
         schedule = plan.run_schedule
-        yield Advice("KSamplerSelect", "plans skips", {"sampler_name": "euler"}, _with_euler(schedule, plan.limits))
+        with_euler = SkipPlan(schedule, SamplerTraits(schedule.sigmas[:-1], guided=plan.traits.guided), plan.limits)
+        yield Advice("KSamplerSelect", "plans skips", {"sampler_name": "euler"}, len(with_euler.steps))
         # Another scheduler's plan is known for a whole run, with a sampler that calls the model once at each sigma.
         if schedule.whole and plan.schedule.steps == schedule.steps:
             simple = Schedule.even(schedule.steps)
@@ -76,10 +77,6 @@ class Adviser:
             return False
         replaced = replaced_parts(run.model).keys() & {"block", "attn"}
         return not (replaced or override_owner(run.options) or has_sparse_node(run.model) or prefers_attention(run.net))
-
-
-def _with_euler(schedule: Schedule, limits: SkipLimits) -> int:
-    return len(SkipPlan(schedule, SamplerTraits(schedule.sigmas[:-1]), limits).steps)
 
 
 def _up_to(advice: Advice) -> str:

@@ -34,6 +34,7 @@ class SamplerTraits:
     sigmas: tuple[float, ...]  # each noise level at which it calls the guider, in order
     leverage: float = 1.0  # how far an answer moves the latent, against Euler. Methods of higher order lean on it more.
     fresh_noise: float = 0.0  # the share of the noise that it replaces in a step, against the share that it removes
+    guided: bool = False  # whether its guider weighs several prompts, as under CFG
     levels: tuple[int, ...] = ()  # for each call, its place in `sigmas`. Some samplers call twice at one level.
     # For a sampler that reads the negative answer: the share of the guided one's gap from it that each step adds.
     gap_moves: tuple[float, ...] = ()
@@ -118,7 +119,7 @@ def _traits(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
         raise Unsuitable("this sampler goes back to a higher noise level between its calls of the model")
     if sigmas[0] > 1:
         raise Unsuitable("the sigmas start above 1, which is more noise than H3 knows")
-    traits = SamplerTraits(tuple(sigmas), levels=tuple(first.levels))
+    traits = SamplerTraits(tuple(sigmas), guided=sampler.guided, levels=tuple(first.levels))
     if len(sigmas) < 3:
         return traits
     middle = (len(sigmas) - 1) // 2

@@ -73,7 +73,7 @@ class SkipPlan:
             self._open = sorted(_alternate(self._open[::-1])[: self._budget])
         # Two skips in a row cost about 8 dB, so they only make up for lost ones, or serve a raised threshold.
         self._wanted = min(self._budget, round(len(_alternate(short_enough)) * self._growth))
-        self._least = 1 if limits.asked_share else tuning.LEAST_SKIPS
+        self._least = 1 if limits.asked_share else tuning.LEAST_SKIPS + traits.guided
         possible = self._continued(0, [])
         self.steps = possible if len(possible) >= self._least else []  # those that are skipped if no audit objects
 

@@ -8,7 +8,8 @@ DEFAULT_THRESHOLD = 0.05  # of `reuse_threshold`. The limits marked "grows" grow
 # The plan.
 
 SKIPS_PER_EVALUATION = 2 / 3  # every other step but for the ends (grows). A sampler that adds noise gets half.
-LEAST_SKIPS = 2  # One step fewer changes a clip so little that a single skip does not reliably beat it.
+# One step fewer changes a clip so little that a single skip does not reliably beat it. Under CFG it takes one more.
+LEAST_SKIPS = 2
 # A step that removes more than this share of the remaining noise leaves too few steps to heal an error. Methods of
 # higher order than Euler extrapolate H3's long last steps from the ones before, so they must stop earlier.
 LARGEST_SHARE_EULER, LARGEST_SHARE = 0.24, 0.2

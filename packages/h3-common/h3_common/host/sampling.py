@@ -149,6 +149,11 @@ class SamplerCall:
         return _stream_shapes(self.guider.conds.values(), self.noise)
 
     @property
+    def guided(self) -> bool:
+        """Whether the guider begins with more than one prompt at work. At CFG 1 it leaves out the negative one."""
+        return bool(self.guider.cfg != 1 or len(self.guider.conds) > 2)
+
+    @property
     def on_several_gpus(self) -> bool:
         """Whether the host evaluates the conditions side by side, each in a thread of its own."""
         return "multigpu_clones" in self.extra_args["model_options"]
