@@ -83,6 +83,8 @@ def test_the_demo_shows_all_five_packs_and_leaves_its_results(tmp_path):
     assert cached[0] == fewer[0] < 20
     assert cached[2] > fewer[2]
     assert cached[3] > fewer[3]
+    assert re.search(r"Left out [1-9]\d*% of the attention", report)
+    assert float(row(report, "sparse")[1]) > float(row(report, "sparse")[0])  # the sound's attention is exact
     for name in ("stock", "cached"):
         with av.open(tmp_path / f"{name}.mp4") as film:
             assert film.streams.video[0].frames == demo.SMALL_CLIP.length

@@ -29,6 +29,10 @@ _WIDGETS: dict[str, dict[str, dict[str, Any]]] = {
     "h3-residency": _TIGHT,
     "h3-residency-plan": {"MiniMaxH3ImageToVideo": {"width": 1344, "height": 768, "length": 362}},
     _WHOLE: _TIGHT,
+    "stack-speed-lora": {
+        "MiniMaxH3ImageToVideo": {"width": 256, "height": 192, "length": 39},
+        "H3PacksStrictAttention": {"sparse_from_rows": 0},
+    },
 }
 _SHOW_ALONE = """node => {
     // Out of sight, because removing them would make the summary an earlier run's.
