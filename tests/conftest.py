@@ -2,12 +2,17 @@
 
 import io
 import json
+import math
 import subprocess
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from h3_common.memory import footprint
+from h3_common.memory.sizes import Sizes
+from h3_common.memory.tuning import ALLOWANCE
 from h3_kit import ROOT, miniature
 from h3_kit.demo.serve import miniature_templates, templates
 from h3_kit.server import running
@@ -25,6 +30,18 @@ def first_release(tmp_path_factory):
 @pytest.fixture(scope="session")
 def second_release(tmp_path_factory):
     return released("0.2.0", tmp_path_factory)
+
+
+@pytest.fixture
+def skipped_call(model):
+    """The plan's figure for a skipped call of the clip in a report, in which a cache holds `held` bytes."""
+
+    def count(report, held):
+        rows = {"rows": report["rows"], **{kind: report["prediction"][f"{kind}_rows"] for kind in ("text", "audio")}}
+        sizes = replace(Sizes.for_model(model, model.model_options), **rows)
+        return math.ceil(ALLOWANCE * (footprint.lasting_bytes(sizes) - footprint.timestep_bytes(sizes) + held))
+
+    return count
 
 
 def released(version, tmp_path_factory):

@@ -169,20 +169,27 @@ def test_a_pack_of_the_first_release_beside_one_of_today_in_both_orders(model, f
 
 
 @pytest.mark.parametrize("planner_is_old", [True, False])
-def test_a_planner_counts_the_packs_of_the_other_age(model, first, first_nodes, planner_is_old):
+def test_a_planner_counts_the_packs_of_the_other_age(model, first, first_nodes, skipped_call, planner_is_old):
     node_id, job = "H3PacksResidencyStrategy", replace(JOB, shape=Shape(7, 48, 48, 37))
     planner = first_nodes[node_id] if planner_is_old else host.pack_node("h3-residency", node_id)
+
+    def inputs(patched):
+        return {"model": patched, "latent": latent(job), "conditioning": conditioning(model, job.prompt)}
 
     def plan(*names):
         patched = model
         for name in names:
             patched = wired(patched, [name]) if planner_is_old else first(patched, name)
-        inputs = {"model": patched, "latent": latent(job), "conditioning": conditioning(model, job.prompt)}
-        return json.loads(planner.execute("report_only", **inputs).result[3])
+        return json.loads(planner.execute("report_only", **inputs(patched)).result[3])
 
     stock, patched = plan(), plan("cache", "low VRAM")
-    assert plan("low VRAM")["predicted_activation_bytes"] < stock["predicted_activation_bytes"] / 2
-    assert patched["predicted_activation_bytes"] < stock["predicted_activation_bytes"]  # with a skip's working memory
+    chunked = plan("low VRAM")["predicted_activation_bytes"]
+    assert chunked < stock["predicted_activation_bytes"] / 2
+    # The old planner knows of no skipped call. In one, an old cache holds three hidden states in fp32.
+    skipped = skipped_call(patched, 3 * 4 * patched["rows"] * model.model.diffusion_model.hidden_size)
+    assert patched["predicted_activation_bytes"] == (chunked if planner_is_old else skipped)
+    first_stock = json.loads(first_nodes[node_id].execute("report_only", **inputs(model)).result[3])
+    assert patched["predicted_activation_bytes"] < first_stock["predicted_activation_bytes"] / 2
     assert patched["predicted_cache_bytes"] > stock["predicted_cache_bytes"]
 
 

@@ -193,17 +193,19 @@ def test_of_two_caches_of_different_ages_one_runs_in_both_orders(model, wire, al
 
 
 @pytest.mark.parametrize("age", [OLD, NEW])
-def test_a_planner_counts_the_packs_of_the_other_age(model, nodes, wire, age):
+def test_a_planner_counts_the_packs_of_the_other_age(model, nodes, wire, skipped_call, age):
     job = replace(JOB, shape=Shape(7, 48, 48, 37))
 
-    def report(model):
+    def report(model, age=age):
         inputs = {"model": model, "latent": latent(job), "conditioning": conditioning(model, job.prompt)}
         return json.loads(nodes[age]["H3PacksResidencyStrategy"].execute("report_only", **inputs).result[3])
 
     stock, patched = report(model), report(wire(model, [(other(age), "cache"), (other(age), "low VRAM")]))
     chunked = report(wire(model, [(other(age), "low VRAM")]))
     assert chunked["predicted_activation_bytes"] < stock["predicted_activation_bytes"] / 2
-    assert patched["predicted_activation_bytes"] < stock["predicted_activation_bytes"]  # with a skip's working memory
+    latent_bytes = sum(stream.nbytes for stream in latent(job)["samples"].unbind())
+    assert patched["predicted_activation_bytes"] == skipped_call(patched, 4 * latent_bytes)  # as both caches declare
+    assert patched["predicted_activation_bytes"] < report(model, OLD)["predicted_activation_bytes"] / 2
     assert patched["predicted_cache_bytes"] > stock["predicted_cache_bytes"]
 
 

@@ -7,6 +7,8 @@ from unittest.mock import patch
 
 import torch
 
+from h3_common.run.declarations import PACKS_KEY
+
 from . import host, miniature, sampling, weights
 from .sampling import Job, Shape
 
@@ -89,7 +91,7 @@ def start(patched: Any, job: Job, make_guider: Any = sampling.guider) -> None:
     """Enter the scope of each of our packs as a run does, and leave where the weights would be loaded."""
     chosen = make_guider(patched.clone(), job)
     wrappers = chosen.model_options["transformer_options"].setdefault("wrappers", {}).setdefault("outer_sample", {})
-    wrappers["h3-kit no run"] = [_no_run]
+    wrappers[f"{PACKS_KEY}.h3-kit no run"] = [_no_run]  # under another key it would pass for another pack's
     sampling.sample_guider(chosen, job)
 
 

@@ -1,14 +1,18 @@
 """H3 Fit's advice, on real H3's sizes where only the plan matters, and on a narrow model that really runs."""
 
 import re
+import sys
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
+from unittest.mock import patch
 
 from h3_kit import foreign, real_size, sampling, weights
 from h3_kit.advice import SetUp, node_class, wire
 from h3_kit.bench.residency import NARROW
 from h3_kit.sampling import Job, Shape
 
-LOW_VRAM, CHUNKING = "H3 Low VRAM", "H3 Attention Chunking"
+LOW_VRAM, CHUNKING, STRICT = "H3 Low VRAM", "H3 Attention Chunking", "H3 Strict Attention"
 _REAL_MODEL = cache(real_size.model)
 
 
@@ -30,6 +34,29 @@ def _real(limit, others=(), frames=243, promises=("fits",), **card):
     return SetUp(nodes, job, promises, _REAL_MODEL, partial(real_size.card, 24, **card), _start)
 
 
+@contextmanager
+def _as_a_long_clip_on_a_gpu():
+    """Sparse attention is advised only with kitchen's kernels, and at a length that would take a CPU minutes."""
+    library = sys.modules[node_class("H3 Fit").__module__].__package__
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(sys.modules[f"{library}.job.speed"], "SPARSE_FROM_ROWS", 0))
+        weights_room = sys.modules[f"{library}._common.host.weights"]
+        stack.enter_context(patch.object(weights_room, "kitchen_is_eager", lambda _: False))
+        yield
+
+
+def _sparse_at_any_length(set_up, model):
+    nodes = {
+        title: {**each, "sparse_from_rows": 0} if title == STRICT else each for title, each in set_up.nodes.items()
+    }
+    return sampling.sample(wire(replace(set_up, nodes=nodes), model), set_up.job)
+
+
+def _few_steps(others, promises):
+    job, small = Job(steps=2, shape=Shape(4, 24, 24, 8)), partial(weights.random_model, weights.SMALL, 1)
+    return SetUp({**others, "H3 Fit": {}}, job, promises, small, _as_a_long_clip_on_a_gpu, _sparse_at_any_length)
+
+
 def set_ups(random):
     narrow = partial(weights.random_model, NARROW, 1)
     saver = {"the attention node of h3_kit": foreign.replaced_attention}
@@ -46,6 +73,8 @@ def set_ups(random):
         "two things in the way": _real(
             6, {**saver, LOW_VRAM: {"memory_mode": "normal"}}, promises=("fits", "needs less")
         ),
+        "few steps": _few_steps({}, ("computes less",)),
+        "few steps in chunks": _few_steps({LOW_VRAM: {"memory_mode": "low_vram"}}, ("computes less",)),
     }
 
 
@@ -68,4 +97,10 @@ def needs_less(advice, before, after):
     }
 
 
-PROMISES = {"fits": fits, "needs less": needs_less}
+def computes_less(advice, before, after):
+    assert after.error is None
+    assert int(re.search(r"Left out (\d+)%", "\n".join(after.texts))[1]) > 0
+    assert not after.clip.equals(before.clip)
+
+
+PROMISES = {"fits": fits, "needs less": needs_less, "computes less": computes_less}

@@ -38,9 +38,9 @@ def apply_to_guider(guider: Any, settings: Settings, reporter: Reporter) -> tupl
     return new, state
 
 
-def offer(*, mode: str, **_: Any) -> ChunkingOffer:
+def offer(*, mode: str, chunk_tokens: int = Settings.chunk_tokens, **_: Any) -> ChunkingOffer:
     """For a pack that switches chunking on by itself. In `auto` a run stays stock for as long as its plan allows."""
-    settings = Settings(mode, node=None)
+    settings = Settings(mode, chunk_tokens, node=None)
     state = initial_state(settings)
     return ChunkingOffer(
         declaration={"protocol": PROTOCOL, **_declaration(settings)},

@@ -11,7 +11,7 @@ from .tuning import CHUNKED_SHARE
 
 PACK = "h3-attn-chunk"
 LOW, ULTRA = MODES = ("low_vram", "ultra_low_vram")
-_AUTO = "auto"
+AUTO = "auto"
 _WHOLE_PARTS_KEY = "h3_residency.whole_parts"  # of a run's own options
 
 
@@ -23,14 +23,16 @@ def ways_in(mode: str, model: Any, model_options: dict[str, Any]) -> Ways:
     """How the model would run under H3 Low VRAM in `mode`. Without that pack it is a rough guess, good for advice."""
     if not installed():
         return _guessed
-    return ways_of(_offer(model, mode)["declaration"], model, model_options)
+    wired = declared(model_options).get(PACK)  # whose size of chunk stays when its mode is changed
+    chunk = {"chunk_tokens": wired["chunk_tokens"]} if wired else {}
+    return ways_of(_offer(model, mode, **chunk)["declaration"], model, model_options)
 
 
 def every_way(*, model: Any, model_options: dict[str, Any], **_: Any) -> Ways:
     """What H3 Fit may take: the stock model, and then whatever h3-attn-chunk offers."""
     if not installed():
         return partial(_after_stock, [])
-    pack = _offer(model, _AUTO)["declaration"]
+    pack = _offer(model, AUTO)["declaration"]
     if "ways_to_run" in pack:
         return partial(_after_stock, [ways_of(pack, model, model_options)])
     # The `auto` of release 0.1.0 does not read the plan, so each of its modes is asked for by name.
@@ -44,9 +46,9 @@ def as_planned(executor: Any, *args: Any, **kwargs: Any) -> Any:
     if PACK in packs or not installed():
         return executor(*args, **kwargs)
     if _offers_directly():
-        offer = _offer(guider.model_patcher, _AUTO)  # it follows the plan, and goes leaner if memory runs out
+        offer = _offer(guider.model_patcher, AUTO)  # it follows the plan, and goes leaner if memory runs out
     elif plan["mode"] in MODES:
-        offer = _released_offer(guider.model_patcher, plan["mode"], plan["chunk_tokens"])
+        offer = _released_offer(guider.model_patcher, plan["mode"], chunk_tokens=plan["chunk_tokens"])
     else:
         return executor(*args, **kwargs)
     packs[PACK], guider.model_options[_WHOLE_PARTS_KEY] = offer["declaration"], offer["whole_parts"]
@@ -68,16 +70,16 @@ def _offers_directly() -> bool:
     return hasattr(_node(), "chunking_offer")
 
 
-def _offer(model: Any, mode: str) -> ChunkingOffer:
-    return _node().chunking_offer(mode=mode) if _offers_directly() else _released_offer(model, mode)
+def _offer(model: Any, mode: str, **chunk: int) -> ChunkingOffer:
+    return _node().chunking_offer(mode=mode, **chunk) if _offers_directly() else _released_offer(model, mode, **chunk)
 
 
-def _released_offer(model: Any, mode: str, *chunk_tokens: int) -> ChunkingOffer:
+def _released_offer(model: Any, mode: str, **chunk: int) -> ChunkingOffer:
     """Up to release 0.2.0 the pack has only its nodes. One patches a spare guider, and the patch is taken from that."""
     # Not a clone of the model: dropping a clone ejects its LoRAs from the shared modules.
     guider = make_guider(model, [], None, 1.0)
     guider.model_options = {"transformer_options": {}}
-    patched, state = _node("H3PacksAttentionChunking").execute(guider, "normal", mode, *chunk_tokens).result
+    patched, state = _node("H3PacksAttentionChunking").execute(guider, "normal", mode, *chunk.values()).result
     (wrapper,) = patched.model_options["transformer_options"]["wrappers"]["outer_sample"][f"{PACKS_KEY}.{PACK}"]
     return ChunkingOffer(
         declaration=declared(patched.model_options)[PACK],

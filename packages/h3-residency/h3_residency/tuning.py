@@ -17,5 +17,5 @@ LIMIT_STEP_GIB = 0.001
 # A cause of work or of memory is named if it makes the job this many times as costly.
 WORTH_SAYING = 1.25
 
-# Sparse attention is advised from the length at which ComfyUI's own starts, for runs in which a cache gains little.
-SPARSE_FROM_ROWS, FEW_STEPS = 12_288, 8
+# Sparse attention is advised for runs this short, in which a cache gains little.
+FEW_STEPS = 8

@@ -173,6 +173,20 @@ def test_text_of_another_width_is_refused(small):
         sample_guider(chosen, JOB)
 
 
+@pytest.mark.parametrize("method", ["diffusion_model.preprocess_text_embeds", "extra_conds"])
+def test_text_of_another_width_is_sampled_where_another_pack_adapts_it(small, method):
+    stock, adapted = small.get_model_object(method), small.clone()
+    if method == "extra_conds":
+        adapted.add_object_patch(method, lambda cross_attn, **rest: stock(cross_attn=cross_attn[..., 7:], **rest))
+    else:
+        adapted.add_object_patch(method, lambda text: stock(text[..., 7:]))
+    job = Job(steps=1, shape=Shape(2, 4, 4, 8))
+    expected, chosen = sample(small, job), guider(fitted(adapted), job)
+    (positive,) = chosen.original_conds["positive"]
+    positive["cross_attn"] = torch.nn.functional.pad(positive["cross_attn"], (7, 0))
+    assert min(sample_guider(chosen, job).decibels_from(expected)) > 100
+
+
 class Wrapped(torch.nn.Module):
     def __init__(self, inner):
         super().__init__()
@@ -213,6 +227,8 @@ def test_after_a_run_it_tells_the_time_and_the_planner_estimates_from_it(small, 
     assert same == pytest.approx(seconds, abs=0.005)
     assert longer > 10 * same
     assert "At the pace of the last run here, 2 steps would take" in shown[-1].splitlines()[1]
+    sample(fitted(small), Job(steps=3))
+    assert "At the pace of the last run here, 3 steps would take" in shown[-2].splitlines()[1]
 
 
 @pytest.mark.card

@@ -3,25 +3,33 @@
 import json
 import re
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
+from types import SimpleNamespace
 
 import comfy.model_management as management
+import comfy.samplers
+import comfy_kitchen
 import pytest
 import torch
 from comfy import context_windows
 from comfy.hooks import create_hook_lora
+from comfy.ldm.minimax import model as h3
+from comfy.ldm.modules import attention
 from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_custom_sampler import DualModelGuider
 
 from h3_common.memory.sizes import Sizes
-from h3_kit import codecs, foreign, real_size
-from h3_kit.advice import as_widget_takes
+from h3_common.model.attention import SPARSE_FROM_ROWS
+from h3_kit import codecs, foreign, real_size, sampling
+from h3_kit.advice import node_class
 from h3_kit.bench.real_plans import BLOCK_GIB, block_bytes
-from h3_kit.bench.residency import fitted, in_mode, plan
+from h3_kit.bench.residency import applied, fitted, in_mode, plan
 from h3_kit.real_size import GIB, card, reference, shape, start
 from h3_kit.sampling import Job, conditioning, latent
 from h3_kit.stack import wired
 from h3_residency._common.host import memory as host_memory
+from h3_residency.planning import report as planner
+from h3_residency.planning.wiring import Wiring
 
 TEN_SECONDS = Job(shape=shape(1376, 768, 243))
 FIVE_SECONDS = Job(shape=shape(1344, 768, 124))
@@ -88,6 +96,69 @@ def test_a_lean_attention_of_another_pack_is_tried_and_named_as_the_peak(real, s
     assert without > 1000
 
 
+@pytest.mark.parametrize(
+    ("holder", "name"),
+    [
+        (h3.Attention, "forward"),
+        (h3.MLP, "forward"),
+        (h3.DiTBlock, "forward"),
+        (h3.MiniMaxH3Model, "_forward"),
+        (h3, "optimized_attention"),
+    ],
+    ids=lambda each: getattr(each, "__name__", each),
+)
+def test_a_patch_of_the_hosts_own_code_is_named_and_tried(real, shown, monkeypatch, holder, name):
+    stock = getattr(holder, name)
+    monkeypatch.setattr(holder, name, wraps(stock)(lambda *args, **kwargs: stock(*args, **kwargs)))
+    for gib, verdict in ((24, "Probably fits"), (1, "May not fit")):
+        shown.clear()
+        with card(gib):
+            start(fitted(real), TEN_SECONDS)
+        assert re.match(f"{verdict}.*Not counted: another", said(shown)[0])
+
+
+def test_a_kernel_with_buffers_of_its_own_is_named(real, monkeypatch):
+    """As after --use-sage-attention."""
+    with card(24):
+        assert plan(real, FIVE_SECONDS)["uncounted"] == []
+        monkeypatch.setitem(attention.REGISTERED_ATTENTION_FUNCTIONS, "sage", h3.optimized_attention)
+        assert plan(real, FIVE_SECONDS)["uncounted"] == ["the workspace of the attention kernel"]
+
+
+@pytest.mark.parametrize(
+    "where",
+    ["outer_sample", "sampler_sample", "predict_noise", "sampler_calc_cond_batch_function", "guider", "sampler"],
+)
+def test_a_pack_that_may_sample_in_tiles_is_tried_unless_there_is_a_limit(real, shown, where):
+    class Tiling(comfy.samplers.CFGGuider):
+        def predict_noise(self, *args, **kwargs):
+            raise NotImplementedError
+
+    def guider(*inputs):
+        made = sampling.guider(*inputs)
+        made.__class__ = Tiling if where == "guider" else type(made)
+        return made
+
+    model, job = real.clone(), TEN_SECONDS
+    if where == "sampler":
+        job = replace(job, sampler=comfy.samplers.KSAMPLER(lambda model, x, *_, **__: x))
+    elif where.endswith("function"):
+        model.model_options[where] = lambda args: None
+    elif where != "guider":
+        model.add_wrapper_with_key(where, "tiles", lambda executor, *args, **kwargs: executor(*args, **kwargs))
+    with card(1):
+        start(fitted(model), job, guider)
+    assert re.match("May not fit.*Trying anyway", said(shown)[0])
+    with card(24), pytest.raises(RuntimeError, match="does not fit in the limit"):
+        start(fitted(model, GIB), job, guider)
+
+
+def test_a_reference_with_empty_fields_does_not_cost_the_limit(real):
+    sound = {"kind": "audio", "ref_audio_t": 40, "latent_t": None, "latent_h": None, "latent_w": None}
+    with card(24), pytest.raises(RuntimeError, match="does not fit in the limit"):
+        start(fitted(real, GIB), replace(TEN_SECONDS, conditions={"minimax_refs": [sound]}))
+
+
 def test_an_attention_that_may_prevent_an_overflow_is_never_advised_away(real, shown):
     half = foreign.replaced_attention(real)
     half.set_model_compute_dtype(torch.float16)
@@ -145,6 +216,19 @@ def test_without_dynamic_vram_the_text_encoders_weights_leave_no_room(node, real
         with card(12, dynamic):
             text = stage(planned(node, real, 6 * 1008 + 400, VIDEO, clip=encoder), "text_encoding")
         assert text["fits"] == dynamic
+
+
+def test_a_doubt_about_the_encoding_hides_no_remedy_for_sampling(node, real, encoder, shown):
+    def report(model):
+        return planned(node, model, 6 * 1008 + 400, VIDEO, job=TEN_SECONDS, clip=encoder)["fit"]
+
+    with card(12, dynamic=False):
+        stock, mended = report(real), report(fitted(real))
+    assert (stock["failing_stage"], mended["failing_stage"]) == ("sampling", "text_encoding")
+    assert stock["smallest_change"]["memory_mode"] == "low_vram"
+    before, after = (said(shown, "H3 Residency Strategy", index) for index in (0, 1))
+    assert re.match(r"To mend it, add H3 Fit, or .*\. Text encoding is short of VRAM too", before[1])
+    assert after[0].startswith("May not fit in 12.0 GiB of VRAM: text encoding")  # which has run by then
 
 
 def test_the_vision_tower_without_a_fused_kernel_is_counted(node, real, encoder, monkeypatch):
@@ -255,7 +339,27 @@ def test_sparse_attention_is_advised_for_a_long_clip_at_few_steps(real, shown, p
     with card(48):
         start(fitted(patch(real)), job)
     assert ("add H3 Strict Attention with mode sparse" in "".join(said(shown))) == advised
-    assert as_widget_takes("H3 Strict Attention", "mode", "sparse") == "sparse"
+
+
+@pytest.mark.parametrize("obstacle", [None, "an old kitchen", "a subclass", "a LoRA's kernel", "it is wired later"])
+def test_sparse_attention_is_not_advised_where_it_would_refuse_or_is_there(real, monkeypatch, obstacle):
+    model, later = real.clone(), ("H3 Strict Attention",) * (obstacle == "it is wired later")
+    if obstacle == "an old kitchen":
+        monkeypatch.delattr(comfy_kitchen, "sol_attn")
+    elif obstacle == "a subclass":
+        monkeypatch.setattr(real.model.diffusion_model, "__class__", type("Image", (h3.MiniMaxH3Model,), {}))
+    elif obstacle == "a LoRA's kernel":
+        model.add_object_patch("diffusion_model.blocks.0.attn.comfy_attention", SimpleNamespace(function=print))
+    inputs = latent(FIVE_SECONDS), conditioning(model, FIVE_SECONDS.prompt)
+    with card(48):
+        report = planner.plan("", "auto", 0, model, None, *inputs, wiring=Wiring(False, later))
+    assert report["rows"] > SPARSE_FROM_ROWS
+    assert ("mode sparse" in " ".join(report["notes"])) == (obstacle is None)
+
+
+def test_sparse_attention_is_advised_from_the_length_at_which_it_acts():
+    inputs = {entry.id: entry for entry in node_class("H3 Strict Attention").define_schema().inputs}
+    assert inputs["sparse_from_rows"].default == SPARSE_FROM_ROWS
 
 
 def test_the_hosts_sparse_node_is_no_control_network_builds_no_whole_qkv_and_stays(real, shown):
@@ -294,3 +398,73 @@ def test_both_nodes_give_one_figure_and_one_remedy(real, shown):
     assert own[0] == f"{planners[0]} Stopped before the first step."
     assert own[1:3] == planners[1:3]
     assert own[2].endswith(f"sampling {re.search('needs (.+? GiB)', own[0])[1]} > 2.0 GiB")
+
+
+@pytest.mark.parametrize(
+    ("patch", "limit", "device", "verdict"),
+    [
+        (lambda model: model, 0, {"gib": 2.5}, "May not fit"),
+        (lambda model: model, 0, {"gib": 1}, "Does not fit"),
+        (foreign.replaced_attention, 6, {"gib": 24}, "Does not fit"),
+        (lambda model: wired(model, ["block cache"]), 0, {"gib": 12, "ram_gib": 0.1}, "May not fit"),
+    ],
+)
+def test_both_nodes_are_equally_sure(real, shown, patch, limit, device, verdict):
+    model = fitted(patch(real), limit * GIB, "try anyway")
+    with card(**device):
+        start(model, TEN_SECONDS)
+        assert plan(model, TEN_SECONDS, "report_only")["fit"]["certain"] == (verdict == "Does not fit")
+    assert said(shown)[0].startswith(verdict)
+    assert said(shown, "H3 Residency Strategy")[0].startswith(verdict)
+
+
+@pytest.mark.parametrize(
+    ("gib", "dynamic", "mode", "tokens", "change"),
+    [
+        (16, False, "stock", 8192, ("auto", None, False)),
+        (8, True, "stock", 8192, (None, "low_vram", False)),
+        (6, False, "normal", 8192, ("auto", "low_vram", False)),
+        (3.5, True, "low_vram", 8192, (None, "ultra_low_vram", False)),
+        (2.9, True, "low_vram", 65536, (None, "ultra_low_vram", True)),
+        (2.9, True, "stock", 8192, (None, "auto", False)),
+        (2.2, True, "stock", 8192, (None, "ultra_low_vram", True)),
+        (2.2, False, "auto", 8192, ("auto", None, True)),
+        (1, True, "stock", 8192, None),
+    ],
+)
+def test_a_script_that_makes_the_smallest_change_has_a_job_that_fits(real, gib, dynamic, mode, tokens, change):
+    with card(gib, dynamic):
+        before = plan(in_mode(real, mode, tokens), TEN_SECONDS, "report_only")["fit"]
+        assert not before["fits"]
+        found = before["smallest_change"]
+        assert (found and (found["strategy"], found["memory_mode"], bool(found["frames"]))) == change
+        if found:
+            model = in_mode(real, found["memory_mode"] or mode, tokens)
+            job = Job(shape=shape(1376, 768, found["frames"] or 243))
+            assert plan(model, job, found["strategy"] or "report_only")["fit"]["fits"]
+
+
+@pytest.mark.parametrize(("tokens", "advised"), [(8192, True), (65536, False)])
+def test_auto_is_advised_for_the_size_of_chunk_that_is_set(real, tokens, advised):
+    with card(2.9):
+        remedies = plan(in_mode(real, "low_vram", tokens), TEN_SECONDS, "report_only")["fit"]["remedies"]
+        assert plan(in_mode(real, "auto", tokens), TEN_SECONDS, "report_only")["fit"]["fits"] == advised
+    assert ("set memory_mode to auto on H3 Low VRAM" in remedies) == advised
+
+
+@pytest.mark.parametrize(("limit", "advised"), [(2, True), (1, False)])
+def test_smaller_frames_are_advised_only_where_some_size_fits(real, limit, advised):
+    limited = fitted(real, limit * GIB)
+    with card(24):
+        assert ("lower the width and height" in plan(limited, TEN_SECONDS)["fit"]["remedies"]) == advised
+        assert plan(limited, Job(shape=shape(32, 32, 243)))["fit"]["fits"] == advised
+
+
+def test_a_policy_is_not_sure_of_what_it_cannot_count(node, real, shown):
+    with card(6):
+        for model in (real, foreign.replaced_attention(real)):
+            start(applied(model, node.execute().result[0]), TEN_SECONDS)
+    assert [said(shown, "H3 Apply Policy", index)[0].split(":")[0] for index in (0, 1)] == [
+        "Does not fit",
+        "May not fit",
+    ]

@@ -3,18 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..host.attention import prefers_attention
-from ..host.patches import has_sparse_node, replaced_parts
 from ..memory.plan import plan_for
-from ..model.attention import override_owner
+from ..model.attention import SPARSE_FROM_ROWS, override_owner, takes_sparse
 from ..model.schedule import Schedule
 from ..node.advice import Advice
-from ..run.declarations import declared
 from ..run.patch import Run
 from .rehearsal import SamplerTraits
 from .skip_plan import SkipLimits, SkipPlan
 
-SPARSE_FROM_ROWS = 12_288  # by default, H3 Strict Attention's mode `sparse` leaves shorter clips dense
 _THRESHOLDS = [hundredths / 100 for hundredths in range(1, 101)]  # all that the widget keeps, but 0
 
 
@@ -70,13 +66,9 @@ class Adviser:
             yield Advice("BasicScheduler", "plans skips", {"scheduler": "simple"}, len(planned.steps))
 
     def _sparse_would_act(self) -> bool:
-        """H3 Strict Attention refuses a model whose attention another node, or its checkpoint, has chosen."""
-        run = self.run
-        is_there = any("attention_workspace" in theirs for theirs in declared(run.model_options).values())
-        if self.alone or is_there or plan_for(run)["rows"] < SPARSE_FROM_ROWS:
+        if self.alone or override_owner(self.run.options) or plan_for(self.run)["rows"] < SPARSE_FROM_ROWS:
             return False
-        replaced = replaced_parts(run.model).keys() & {"block", "attn"}
-        return not (replaced or override_owner(run.options) or has_sparse_node(run.model) or prefers_attention(run.net))
+        return takes_sparse(self.run.model)
 
 
 def _up_to(advice: Advice) -> str:

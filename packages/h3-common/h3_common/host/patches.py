@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .attention import default_attention, registered_attention, will_prefer_attention
+from .modules import is_written_in, replaced_on_class
 from .options import Options
 
 PROJECTIONS = {"attn": ("qkv_proj", "out_proj"), "mlp": ("fc1", "fc2")}
@@ -61,7 +63,8 @@ def replaced_parts(model: Any) -> dict[str, Any]:
         """The module that will be at `path`, or None if it is of a kind whose parts are not known."""
         module = model.object_patches.get(path, model.object_patches_backup.get(path, present))
         known = type(module) is expected if expected else hasattr(module, "comfy_cast_weights")
-        if (replacement := _forward_patch(model, path, module) if known else module) is not None:
+        replacement = _forward_patch(model, path, module) if known else module
+        if (replacement := replaced_on_class(module, "forward") if replacement is None else replacement) is not None:
             found.setdefault(kind, replacement)
         return module if known else None
 
@@ -81,12 +84,24 @@ def replaced_forward(model: Any) -> Any | None:
     return next((patch for patch in patches if patch is not None), None)
 
 
+def foreign_methods(model: Any, *names: str) -> list[Any]:
+    """Those of the network's methods that are not the host's, be they in a patch, on the module or on its class."""
+    from comfy.ldm.minimax import model as h3
+
+    methods = (model.get_model_object(f"diffusion_model.{name}") for name in names)
+    return [method for method in methods if not is_written_in(method, h3)]
+
+
 def text_widths(model: Any) -> tuple[int, ...]:
     """The widths of conditioning that the model takes, the encoder's first. Empty if another pack projects the text."""
+    import comfy.model_base
+
     path = "diffusion_model.condition_proj"
     projection: Any = None
     with suppress(AttributeError):
-        projection = model.get_model_object(path)
+        hosts = is_written_in(model.get_model_object("extra_conds"), comfy.model_base)
+        if hosts and not foreign_methods(model, "preprocess_text_embeds"):
+            projection = model.get_model_object(path)
     if not hasattr(projection, "comfy_cast_weights") or _forward_patch(model, path, projection) is not None:
         return ()
     return projection.in_features, model.model.diffusion_model.hidden_size
@@ -97,6 +112,12 @@ def has_sparse_node(model: Any) -> bool:
     return any("block_sparse_attention" in keyed for keyed in model.callbacks.values())
 
 
+def has_own_kernel(model: Any) -> bool:
+    """Whether attention, without an override, runs the checkpoint's kernel or one that copies q and k into int8."""
+    quantising = map(registered_attention, ("sage", "sage3", "comfy_kitchen_int8"))
+    return default_attention() in quantising or will_prefer_attention(model)
+
+
 def slot_replacements(options: Options) -> list[Any]:
     return list(options.get("patches_replace", {}).get("dit", {}).values())
 
@@ -104,12 +125,27 @@ def slot_replacements(options: Options) -> list[Any]:
 def call_wrappers(model: Any) -> list[Any]:
     """What other nodes have put around a model call. Ours add their wrappers only to a run's own options."""
     options = model.model_options
-    names = ["model_function_wrapper"] + ["context_handler"] * (not window_frames(options))
-    found = [options[name] for name in names if name in options]
-    for wrappers in (model.wrappers, options["transformer_options"].get("wrappers", {})):
-        for wrapped in ("calc_cond_batch", "apply_model", "diffusion_model"):
-            found += [wrapper for listed in wrappers.get(wrapped, {}).values() for wrapper in listed]
-    return found
+    names = ["model_function_wrapper", "sampler_calc_cond_batch_function"]
+    names += ["context_handler"] * (not window_frames(options))
+    wrappers = keyed_wrappers(model, "calc_cond_batch", "apply_model", "diffusion_model")
+    return [options[name] for name in names if name in options] + [wrapper for _, wrapper in wrappers]
+
+
+def keyed_wrappers(model: Any, *kinds: str) -> Iterator[tuple[str | None, Any]]:
+    for wrappers in (model.wrappers, model.model_options["transformer_options"].get("wrappers", {})):
+        for kind in kinds:
+            yield from ((key, wrapper) for key, listed in wrappers.get(kind, {}).items() for wrapper in listed)
+
+
+def samples_as_the_host(guider: Any, sampler: Any) -> bool:
+    """Whether these two are known to hand the model the whole clip. Another pack's may hand it tiles or segments."""
+    import comfy.samplers
+    from comfy.extra_samplers import uni_pc
+    from comfy.k_diffusion import sampling
+
+    methods = guider.outer_sample, guider.inner_sample, guider.predict_noise, sampler.sample
+    home = inspect.getmodule(getattr(sampler, "sampler_function", None))
+    return home in (sampling, uni_pc) and all(is_written_in(method, comfy.samplers) for method in methods)
 
 
 def window_frames(model_options: dict[str, Any]) -> int:

@@ -87,7 +87,7 @@ class Scenario:
         card = self.card
         if card.limit and budget.need + card.available - budget.room > card.limit:
             return True
-        if budget.fits or budget.uncounted:  # another pack's code may need far less than the host's
+        if budget.fits or budget.uncounted or self.demand.may_be_split:  # another pack's code may need far less
             return False
         immovable = card.weights * (not card.offloads and not card.shared)
         return immovable + self.demand.certain_bytes(self.clip) > card.total

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..host.patches import merged_weights, window_frames
+from ..host.patches import keyed_wrappers, merged_weights, window_frames
 from ..model.schedule import Schedule
-from ..run.declarations import CacheMemory, Declaration, Way, Ways, declared
+from ..run.declarations import PACKS_KEY, CacheMemory, Declaration, Way, Ways, declared
 from . import first_release, footprint, tuning
 from .attention import FP32, FUSED_KERNEL
 from .clip import Clip
@@ -47,6 +47,7 @@ class Demand:
     merges_at_each_use: bool = False  # whether the weights' own format has a LoRA merged within a model call
     window: int = 0  # the latent frames of a context window, or 0
     owners: dict[str, str] = field(default_factory=dict)  # who has replaced a block, its `attn` or its `mlp`
+    may_be_split: bool = False  # whether another pack stands where it could hand the model the clip in parts
 
     @classmethod
     def of(cls, model: Any, model_options: dict[str, Any] | None = None) -> "Demand":
@@ -64,6 +65,7 @@ class Demand:
         if packed := bool(merged) and any(True for _ in packed_weights(model)):
             # A packed weight does not tell its size. It is unpacked, and then merged in fp32.
             merging = (1 + tuning.MERGING_COPIES) * FP32 * sizes.hidden * max(3 * sizes.inner, 2 * sizes.ffn)
+        around = keyed_wrappers(model, "outer_sample", "sampler_sample", "predict_noise")
         return cls(
             sizes,
             ways=ways_of(chunker, model, model_options) if chunker else None,
@@ -78,6 +80,7 @@ class Demand:
             merges_at_each_use=packed,
             window=window_frames(model_options),
             owners=patches.owners,
+            may_be_split=any(not str(key).startswith(PACKS_KEY) for key, _ in around),
         )
 
     def called(self, clip: Clip) -> Clip:

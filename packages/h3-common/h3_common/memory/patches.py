@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ..host import layouts
 from ..host import patches as found
+from ..host.attention import replaced_attention
 from ..model.attention import OVERRIDE_SLOT, owner
 from ..run.declarations import Declaration, declared
 
@@ -43,6 +44,8 @@ class Patches(NamedTuple):
             slots = [slot for slot, own in holds if not own or any(id(module) not in names for module in own)]
         uncounted = [*_named(model, parts, slots, None if sparse else override, adapters, injections)]
         uncounted += ["the workspace of ComfyUI's sparse attention"] * sparse
+        if not (strict or override or "attn" in parts) and found.has_own_kernel(model):
+            uncounted.append("the workspace of the attention kernel")
         return cls(
             bypassed=tuple(name for name in _PROJECTIONS if injections or name in adapted),
             plain_bypass=not (injections or odd_adapters or set(parts) & set(_PROJECTIONS)),
@@ -81,10 +84,11 @@ def _named(
     adapters: list[found.Adapter],
     injections: list[str],
 ) -> Iterator[str]:
+    forwards = found.foreign_methods(model, "forward", "_forward")
     patches = {
-        "another pack's attention": (parts.get("attn"), override),
+        "another pack's attention": (parts.get("attn"), override, replaced_attention()),
         "another pack's patch of the blocks": (*(patch for kind, patch in parts.items() if kind != "attn"), *slots),
-        "another node's patch of the model": (found.replaced_forward(model), *found.call_wrappers(model)),
+        "another node's patch of the model": (*forwards, *found.call_wrappers(model)),
         "another pack's placement of the weights": (found.foreign_placement(model),),
     }
     yield from (f"{kind} ({owner(patch)})" for kind, each in patches.items() for patch in each if patch is not None)

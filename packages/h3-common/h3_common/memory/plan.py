@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..host.patches import second_models
+from ..host.patches import samples_as_the_host, second_models
 from ..host.sampler_names import is_sampler
 from ..node.report import log, size
 from ..run.declarations import PLAN_KEY, Plan
@@ -69,6 +69,7 @@ def scenario_of(run: Run) -> Scenario:
         calls=next((n for n, names in tuning.SAMPLERS_BY_CALLS.items() if is_sampler(run.sampler, names)), 1),
         sampler_latents=_sampler_latents(run.sampler, scenario.card.shared) + tuning.MASK_LATENTS * run.masked,
         ram_latents=tuning.BROWNIAN_LATENTS * tree_in_ram,
+        may_be_split=scenario.demand.may_be_split or not samples_as_the_host(run.guider, run.sampler),
     )
     return replace(scenario, demand=demand)
 

@@ -4,9 +4,11 @@ import functools
 import inspect
 from typing import Any
 
-from ..host import Options
+from .. import host
+from ..host import Options, patches
 
 OVERRIDE_SLOT = "optimized_attention_override"
+SPARSE_FROM_ROWS = 12_288  # by default, H3 Strict Attention's mode `sparse` leaves shorter clips dense
 
 
 def owner(patch: Any) -> str:
@@ -22,6 +24,21 @@ def owner(patch: Any) -> str:
 def override_owner(options: Options) -> str | None:
     """Who holds the override slot, or None if it is empty."""
     return owner(options[OVERRIDE_SLOT]) if OVERRIDE_SLOT in options else None
+
+
+def takes_sparse(model: Any) -> bool:
+    """Whether H3 Strict Attention's mode `sparse` may be advised: it would neither refuse, nor displace a kernel."""
+    import comfy_kitchen
+
+    net = host.blocks.uncompiled(model.get_model_object("diffusion_model"))
+    chosen = (
+        OVERRIDE_SLOT in model.model_options["transformer_options"]
+        or patches.replaced_parts(model).keys() & {"block", "attn"}
+        or patches.has_sparse_node(model)
+        or host.attention.replaced_attention()
+        or host.attention.will_prefer_attention(model)
+    )
+    return not chosen and type(net) is host.model.h3_class() and hasattr(comfy_kitchen, "sol_attn")
 
 
 def attention_of(net: Any) -> Any:

@@ -21,7 +21,7 @@ class FitSummary:
     def __init__(self, job: WholeJob, options: dict[str, Any]) -> None:
         self._job, self._options = job, options
         remedies, speed = Remedies(job, options), Speed(job)
-        self.must_stop = job.scenario.must_stop(job.budget)
+        self.must_stop = job.certain
         (self._stage,) = (stage for stage in job.stages if stage.name == SAMPLING)
         self._alternatives = remedies.advice() if job.failing else []
         self._causes = [*filter(None, [remedies.foreign_peak()]), *speed.causes()]

@@ -1,23 +1,26 @@
-"""The one search for a remedy. A change is advised only if the whole job, planned again with it, fits."""
+"""The one search for a remedy. A change is advised only if sampling and decoding, planned again with it, fit.
+
+No patch and no length mends an encoding, so that stage carries a remedy of its own.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import chunking
 from .._common.memory.budget import Scenario
-from .._common.memory.demand import Cache, chunks_blocks
+from .._common.memory.demand import Cache
 from .._common.model.detect import compute_dtype
 from .._common.node.advice import Advice, rounded_up
 from .._common.node.report import size
-from .._common.run.declarations import declared
+from .._common.run.declarations import Ways, declared
 from ..policies.policy import GIB
 from ..tuning import LIMIT_STEP_GIB, WORTH_SAYING
-from .stages import SAMPLING, WholeJob
+from .stages import ENCODING, SAMPLING, WholeJob
 
 FITS, HELPS = "fits", "needs less"  # what a change promises by itself, and as one of several
 
@@ -40,9 +43,11 @@ class Remedies:
         job, failed = self.job, self.job.failing
         if failed is None:  # only a policy's cap on its reserve stands in the way
             return [Advice("H3 Fit", FITS, action="add").give()]
-        found = [self._said(fixes) for fixes in self._sufficient(self._fixes)]
-        if frames := job.longest(job.scenario.clip.frames):
-            found.append(Advice("Empty MiniMax H3 AV Latent", FITS, {"length": frames}).give())
+        found = []
+        if failed.name not in ENCODING:
+            found = [self._said(fixes) for fixes in self._sufficient(self._fixes)]
+            if frames := job.without_encoding().longest(job.scenario.clip.frames):
+                found.append(Advice("Empty MiniMax H3 AV Latent", FITS, {"length": frames}).give())
         found += self._higher_limit()
         if failed.remedy:
             return [*found, failed.remedy]
@@ -51,24 +56,27 @@ class Remedies:
             return [*found, "free some system RAM"]
         if not card.offloads and card.weights >= card.available:  # so no change to the clip can help
             return [*found, f"load the model in a smaller format, as its weights alone take {size(card.weights)}"]
+        least = replace(job.scenario.clip, frame_rows=1, text=1, reference_video=0, reference_audio=0)
+        if found and not replace(job.scenario, clip=least).budget().fits:
+            return found
         found += ["use fewer or smaller references"] * bool(job.scenario.clip.references)
         return [*found, "lower the width and height"]
 
     def smallest_change(self) -> dict[str, Any] | None:
-        """For the report: the settings with which the job fits, or else with which the most of its frames do."""
-        job, fixes = self.job, [fix for fix in self._fixes if fix.of_settings]
-        changed = self._after(next(self._sufficient(fixes), fixes))
-        frames = changed.longest(job.scenario.clip.frames) if changed.failing else None
-        if changed.failing and not frames:
-            return None
-        before, after = job.budget, (changed.lasting(frames) if frames else changed).budget
-        return {
-            "strategy": "auto" if after.reserve > before.reserve else None,
-            "memory_mode": after.way["mode"]
-            if chunks_blocks(after.way) and after.way["mode"] != before.way["mode"]
-            else None,
-            "frames": frames,
-        }
+        """For the report: the fastest strategy and mode with which the job fits, or else the most of its frames do."""
+        scenario, modes = self.job.scenario, [*chunking.MODES, chunking.AUTO]
+        if scenario.demand.memory_mode in modes and chunking.installed():
+            modes = modes[modes.index(scenario.demand.memory_mode) + 1 :]
+        jobs = {}
+        for mode, strategy in product((None, *modes), (None, "auto")):
+            changed = _demanding(scenario, ways=self._ways_in(mode)) if mode else scenario
+            job = replace(self.job.without_encoding(), scenario=_fitted(changed) if strategy else changed)
+            if not job.failing:
+                return {"strategy": strategy, "memory_mode": mode, "frames": None}
+            jobs[strategy, mode] = job
+        lengths = {change: job.longest(scenario.clip.frames) or 0 for change, job in jobs.items()}
+        (strategy, mode), frames = max(lengths.items(), key=lambda item: item[1])
+        return {"strategy": strategy, "memory_mode": mode, "frames": frames} if frames else None
 
     def foreign_peak(self) -> str | None:
         """Where another pack's attention cancels our saving: whose it is, and what the job gains without it."""
@@ -97,7 +105,7 @@ class Remedies:
         scenario = self.job.scenario
         for fix in fixes:
             scenario = fix.applied(scenario)
-        return replace(self.job, scenario=scenario)
+        return replace(self.job.without_encoding(), scenario=scenario)
 
     def _said(self, fixes: Sequence[Fix]) -> str:
         def phrase(advice: Advice | str) -> str:
@@ -117,27 +125,25 @@ class Remedies:
     def _settings(self) -> Iterator[Fix]:
         model, packs = self.job.model, declared(self.options)
         has_fit, low_vram = any("memory_limit_bytes" in pack for pack in packs.values()), packs.get(chunking.PACK)
-        every_way = partial(chunking.every_way, model=model, model_options=self.options)
         if not has_fit:
-            chunked: dict[str, Any] = {} if low_vram else {"ways": every_way()}
+            chunked = {} if low_vram else {"ways": chunking.every_way(model=model, model_options=self.options)}
             yield Fix(Advice("H3 Fit", FITS, action="add"), partial(_fitted, **chunked), True)
         if low_vram and low_vram.get("memory_mode") != "auto":
             on_model = chunking.PACK in declared(model.model_options)
             node, name = (
                 ("H3 Low VRAM", "memory_mode") if on_model else ("H3 Attention Chunking", "requested_memory_mode")
             )
-            yield Fix(Advice(node, FITS, {name: "auto"}), partial(_demanding, ways=every_way()), True)
+            yield Fix(Advice(node, FITS, {name: "auto"}), partial(_demanding, ways=self._ways_in(chunking.AUTO)), True)
         elif not low_vram and not chunking.installed():
-            guessed = chunking.ways_in(chunking.LOW, model, self.options)
-            yield Fix(
-                "install h3-attn-chunk" + " for H3 Fit to use" * (not has_fit), partial(_demanding, ways=guessed), True
-            )
+            advice = "install h3-attn-chunk" + " for H3 Fit to use" * (not has_fit)
+            yield Fix(advice, partial(_demanding, ways=self._ways_in(chunking.LOW)), True)
+
+    def _ways_in(self, mode: str) -> Ways:
+        return chunking.ways_in(mode, self.job.model, self.options)
 
     def _cache_fixes(self) -> Iterator[Fix]:
-        demand, caches = (
-            self.job.scenario.demand,
-            [pack for pack in declared(self.options).values() if "cache_place" in pack],
-        )
+        caches = [pack for pack in declared(self.options).values() if "cache_place" in pack]
+        demand = self.job.scenario.demand
         if len(caches) != 1:
             return
         node, name = ("H3 Block Cache", "cache_device") if "profile" in caches[0] else ("H3 Cache", "device")

@@ -1,15 +1,15 @@
 """What makes a job slow, and how long it will take once a run on its device has been timed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .._common import host
 from .._common.memory.clip import FPS, Clip, frames_of
 from .._common.memory.gauge import Reading
+from .._common.model.attention import SPARSE_FROM_ROWS, takes_sparse
 from .._common.node.advice import Advice
 from .._common.node.report import size
-from ..tuning import FEW_STEPS, SPARSE_FROM_ROWS, WORTH_SAYING
+from ..tuning import FEW_STEPS, WORTH_SAYING
 from . import words
 from .stages import WholeJob
 
@@ -31,10 +31,11 @@ class Speed:
             _PACES[str(self.job.model.load_device)] = _Pace(reading.seconds_a_step / self.work(), reading.steps)
 
     def work(self, clip: Clip | None = None) -> float:
-        """The multiplications in the blocks of one evaluation: the projections of each row, and dense attention."""
+        """The multiplications in the blocks of one step: the projections of each row, and dense attention."""
         scenario = self.job.scenario
         clip = clip or scenario.clip
         s, calls = scenario.demand.sized(clip), clip.latent_frames / scenario.demand.called(clip).latent_frames
+        calls *= scenario.demand.calls
         return calls * scenario.card.blocks * s.rows * (s.hidden * (4 * s.inner + 3 * s.ffn) + 2 * s.rows * s.inner)
 
     def figures(self) -> dict[str, float | None]:
@@ -61,26 +62,24 @@ class Speed:
         if (times := figures["times_with_halved_videos"] or 0) >= WORTH_SAYING:
             yield f"A reference video of half the width and height would be {times:.1f}× cheaper."
 
-    def details(self) -> Iterator[str]:
+    def details(self, wired_later: Sequence[str] = ()) -> Iterator[str]:
         job = self.job
         demand, sizes = job.scenario.demand, job.scenario.demand.sized(job.scenario.clip)
         attention = 2 * sizes.rows * sizes.inner
         share = attention / (attention + sizes.hidden * (4 * sizes.inner + 3 * sizes.ffn))
-        # Another node's attention, or the checkpoint's own, would be lost to ours.
-        taken = (
-            sizes.override or sizes.own_attention or host.attention.prefers_attention(job.model.model.diffusion_model)
-        )
+        sparse = Advice("H3 Strict Attention", "computes less", {"mode": "sparse"}, action="add")
+        barred = sizes.eager or sizes.override or sizes.own_attention or sparse.node in wired_later
         few = demand.schedule is None or demand.steps <= FEW_STEPS
-        if sizes.rows >= SPARSE_FROM_ROWS and few and not (taken or sizes.eager):
-            sparse = Advice("H3 Strict Attention", "computes less", {"mode": "sparse"}, action="add")
+        if sizes.rows >= SPARSE_FROM_ROWS and few and not barred and takes_sparse(job.model):
             yield f"Attention is {share:.0%} of the work. For speed at {FEW_STEPS} steps or fewer, {sparse.give()}."
         if sizes.scores and not sizes.workspace:
             yield "The attention in force builds score matrices. --use-pytorch-cross-attention usually needs far less."
 
     def estimate(self) -> Iterator[str]:
         if pace := _PACES.get(str(self.job.model.load_device)):
-            step = pace.seconds * self.work()
-            whole = f"{pace.steps} step{'s' * (pace.steps != 1)} would take {words.duration(step * pace.steps)}"
+            demand = self.job.scenario.demand
+            steps = demand.steps if demand.schedule else pace.steps  # the planner does not see the sampler
+            whole = f"{steps} step{'s' * (steps != 1)} would take {words.duration(steps * pace.seconds * self.work())}"
             yield f"At the pace of the last run here, {whole}."
 
     def _without_references(self) -> Clip:

@@ -24,6 +24,7 @@ TEXT, REFERENCES, SAMPLING, VIDEO, AUDIO = NAMES = (
     "video_decoding",
     "audio_decoding",
 )
+ENCODING = TEXT, REFERENCES
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,22 @@ class WholeJob:
         failed = [stage for stage in self.stages if stage.fits is False]
         return min(failed, key=lambda stage: stage.name != SAMPLING, default=None)
 
+    @property
+    def certain(self) -> bool:
+        """Whether the failing stage is sure to fail. With H3 Fit, sampling is so only if that node stops it."""
+        failed, scenario = self.failing, self.scenario
+        if failed is None or failed.name in ENCODING:  # which have run by the time that they are planned
+            return False
+        if failed.name != SAMPLING:
+            return True
+        if scenario.adjusts:
+            return scenario.must_stop(self.budget)
+        return self.budget.need > self.budget.room and not self.budget.uncounted
+
+    def without_encoding(self) -> "WholeJob":
+        """The stages that a patch or another length can mend."""
+        return replace(self, encoder=None, conditions=())
+
     def lasting(self, frames: int) -> "WholeJob":
         return replace(self, scenario=self.scenario.lasting(frames))
 
@@ -105,8 +122,8 @@ class WholeJob:
         """Of the latent of each picture and video. Entries of a conditioning share their references."""
         listed = [values.get(key) or () for values in self.conditions for key in ("minimax_keyframes", "minimax_refs")]
         for part in {id(part): part for parts in listed for part in parts}.values():
-            if "latent_h" in part:
-                yield part.get("latent_t", 1), part["latent_h"], part["latent_w"]
+            if part.get("latent_h"):
+                yield part.get("latent_t") or 1, part["latent_h"], part["latent_w"]
             elif part.get("latent") is not None:
                 yield part["latent"].shape[-3:]
 

@@ -60,6 +60,7 @@ class Fit:
     cache_offloaded_bytes: int | None = None
     limited: bool | None = None  # whether `total_bytes` is a limit that is set on H3 Fit
     remedies: list[str] | None = None  # alternatives, the best first
+    certain: bool | None = None  # of a job that does not fit: false if it is still worth a try
 
 
 def plan(
@@ -149,7 +150,11 @@ def _prediction(bare: WholeJob, strategy: str, wiring: Wiring) -> dict[str, Any]
         sampler_bytes=budget.sampler,
         cache_place=demand.cache_place,
     )
-    notes = [*words.sampling_details(job.scenario, budget), *speed.details(), *words.uncounted_notes(budget.uncounted)]
+    notes = [
+        *words.sampling_details(job.scenario, budget),
+        *speed.details(wiring.unseen),
+        *words.uncounted_notes(budget.uncounted),
+    ]
     return {
         "rows": clip.rows,
         "predicted_activation_bytes": budget.activations,
@@ -195,6 +200,7 @@ def _fit(job: WholeJob, remedies: Remedies) -> Fit:
         cache_offloaded_bytes=budget.cache_offloaded,
         limited=bool(card.withheld),
         remedies=remedies.advice() if failed else [],
+        certain=job.certain if failed else None,
     )
 
 

@@ -39,12 +39,14 @@ def _opening(report: dict[str, Any], stages: list[JobStage]) -> list[str]:
         place = words.place(by_name[SAMPLING], fit["limited"])
         return [f"{verdict} in {place}: {scope}.{doubts}", later if unseen else _outlook(report, by_name)]
     failed = by_name[fit["failing_stage"]]
-    sure = failed.name != SAMPLING or not (report["uncounted"] or unseen)
+    sure = fit["certain"] and not (unseen and failed.name == SAMPLING)
     verdict = words.misfit(failed, prediction["frames"], fit["limited"], sure) + doubts
     if unseen and failed.name == SAMPLING:
         return [verdict, f"{later} Wire {'it' if len(unseen) == 1 else 'them'} before this node."]
     best, others = words.mending(fit["remedies"])
-    return [verdict, best, *others]
+    also = [stage for stage in stages if stage.fits is False and stage is not failed]
+    too = [f"{words.STAGE_NAMES[s.name].capitalize()} is short of {s.short_of} too: {s.remedy}." for s in also]
+    return [verdict, " ".join([best, *too]), *others]
 
 
 def _outlook(report: dict[str, Any], stages: dict[str, JobStage]) -> str:
@@ -67,9 +69,6 @@ def _other_stages(report: dict[str, Any], stages: list[JobStage]) -> Iterator[st
     for reason in dict.fromkeys(stage.reason for stage in stages if stage.reason):
         names = " and ".join(words.STAGE_NAMES[stage.name] for stage in stages if stage.reason == reason)
         yield f"No plan for {names}: {reason}."
-    for stage in stages:
-        if stage.fits is False and stage.name != report["fit"]["failing_stage"]:
-            yield f"{words.STAGE_NAMES[stage.name].capitalize()} is short of {stage.short_of} too: {stage.remedy}."
 
 
 def _reserve(report: dict[str, Any]) -> str:

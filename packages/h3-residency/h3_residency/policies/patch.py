@@ -70,7 +70,8 @@ def _verdict(plan: Plan) -> str:
     if plan["fits"]:
         return f"{words.fits(plan['uncounted'])}: sampling {shortage}.{doubts}"
     cause = shortage if need > room else "needs more of the system's RAM than is free"
-    return f"Does not fit: sampling {cause}. The run goes on; H3 Fit says what would help.{doubts}"
+    verdict = "Does not fit" if need > room and not doubts else "May not fit"
+    return f"{verdict}: sampling {cause}. The run goes on; H3 Fit says what would help.{doubts}"
 
 
 def _account(policy: Policy, count: int, device: torch.device) -> Iterator[str]:
