@@ -31,7 +31,8 @@ def _summaries(server: Any, workflow: Any) -> dict[str, dict[str, Any]]:
     places = {node_id: graph.place_of(node_id) for node_id, (kind, _) in graph.kinds.items() if kind.startswith(OURS)}
     shown = next((_said(server, job, True) for job, made in runs if made.is_same_graph(graph)), {})
     for job, made in runs:
-        silent = (node_id for node_id in made.kinds if node_id in places and node_id not in shown)
+        # Only those that took part: a bypassed node would have every recent prompt read again after each edit.
+        silent = {_node_of(path) for path in job.prompt} & made.kinds.keys() & (places.keys() - shown)
         if alike := [node_id for node_id in silent if made.place_of(node_id) == places[node_id]]:
             shown |= {node_id: said for node_id, said in _said(server, job, False).items() if node_id in alike}
     return {node_id: said for node_id, said in shown.items() if node_id in places}
@@ -47,10 +48,14 @@ def _said(server: Any, job: host.server.Job, current: bool) -> dict[str, dict[st
     shown: dict[str, dict[str, Any]] = {}
     for path, text in texts.items():
         images = job.outputs.get(path, {}).get("images", [])
-        # In a prompt the id is a path through subgraphs, such as "140:7". Copies of a subgraph share their nodes.
-        said = shown.setdefault(path.rpartition(":")[2], {"text": "", "images": images, "current": current})
+        said = shown.setdefault(_node_of(path), {"text": "", "images": images, "current": current})
         said["text"] = f"{said['text']}\n{text}".lstrip("\n")
     return shown
+
+
+def _node_of(path: str) -> str:
+    """In a prompt an id is a path through subgraphs, such as "140:7". Copies of a subgraph share their nodes."""
+    return path.rpartition(":")[2]
 
 
 def _is_ours(job: host.server.Job, path: str) -> bool:
