@@ -76,7 +76,7 @@ def _require_the_hosts_h3(model: Any, title: str) -> Any:
         if type(found) is not host.model.h3_class():
             raise TypeError(
                 f"{title} needs exactly ComfyUI's MiniMaxH3Model, but got {owner(found)}, whose attention "
-                "it cannot vouch for. Load an H3 checkpoint with ComfyUI's own loader, or remove this node."
+                "it cannot vouch for. Remove this node, or use it on a video checkpoint from ComfyUI's own loader."
             )
     return net
 

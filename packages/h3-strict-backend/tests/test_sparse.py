@@ -126,7 +126,7 @@ def test_the_fingerprint_follows_the_setting_and_not_the_clip(small, shown):
     assert re.search(r"Kernel: SDPA \w+ and comfy-kitchen Sol", shown[-1])
     assert fingerprint(replace(JOB, steps=2, seed=1, shape=Shape(3, 23, 21, 9))) == first
     assert fingerprint(LATE, max_sparse_error=0.3) != first
-    assert "as the max_sparse_error changed" in shown[-1].splitlines()[1]
+    assert "as its max_sparse_error changed" in shown[-1].splitlines()[1]
 
 
 def test_no_timing_changes_the_clip_and_a_gpu_is_told_the_time_saved(small, shown, pack, monkeypatch):

@@ -122,7 +122,7 @@ class Receipt:
             return f"This segment matches earlier ones (fingerprint {fingerprint(self.settings)}), but not the last."
         if "backend" in changed and last != self.override.mode:
             return f"This segment may not match the last one. To match it, {_set_mode(last, 'matches the last')}."
-        return f"This segment may not match the last one, as the {changed[0]} changed. Check them side by side."
+        return f"This segment may not match the last one, as its {changed[0]} changed. Check them side by side."
 
     def _sparse_details(self) -> Iterator[str]:
         if isinstance(self.override, SparseOverride) and self.ledger.left_out:
