@@ -4,7 +4,6 @@ import json
 import logging
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 
 import comfy.model_management
 import pytest
@@ -144,7 +143,8 @@ def test_auto_counts_on_no_query_chunks_under_another_override(small, low_vram, 
 
 
 def test_a_checkpoint_s_own_kernel_is_not_turned_off(small, low_vram, job):
-    small.model.diffusion_model.blocks[0].attn.comfy_attention = SimpleNamespace(function=print)
+    small.model.diffusion_model.blocks[0].attn.comfy_attention = preference = torch.nn.Module()
+    preference.function = attention.attention_split
     patched, state = low_vram(small, "normal")
     sample(patched, job)
     assert (state["enabled"], state["calls"]) == (False, 0)

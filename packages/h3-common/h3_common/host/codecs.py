@@ -28,6 +28,11 @@ def tiles_at_once(network: Any) -> int:
     return 4 if hasattr(network, "_decode_tile_row") else 1
 
 
+def latents_for_a_still(network: Any) -> int:
+    """Later hosts decode one latent frame as a chunk of copies, unless the VAE was trained for stills."""
+    return network.tokens_chunk_size if getattr(network, "still_frame", 0) is None else 1
+
+
 def encoder_builds_scores(device: torch.device) -> bool:
     """Whether the text encoder and its vision tower hold whole score matrices. They use PyTorch's kernel or none."""
     import comfy.model_management

@@ -54,6 +54,7 @@ def video_decoding(vae: Any, shape: Sequence[int]) -> Load:
         return Load.of(_untiled(vae, shape), frame_bytes(shape), on_cpu)
     latent_frames, height, width = shape[-3], shape[-2] * network.vae_ratio, shape[-1] * network.vae_ratio
     at_once = 1 if latent_frames == 1 else network.tokens_chunk_size + network.token_overlap
+    decoded = codecs.latents_for_a_still(network) if latent_frames == 1 else at_once
     frame, result = _RGB * height * width, frame_bytes(shape)
     canvas = at_once * network.vae_ratio_t * frame * itemsize
     overlap = network.frame_overlap * frame * itemsize * (latent_frames > 1)
@@ -61,7 +62,7 @@ def video_decoding(vae: Any, shape: Sequence[int]) -> Load:
     written = min(network.clip_length, frames_of(latent_frames)) * frame
 
     # While a chunk is decoded, a view still holds the canvas of the one before.
-    decoding = later * (canvas + overlap) + _tiled(vae, at_once, height, width, canvas)
+    decoding = later * (canvas + overlap) + _tiled(vae, decoded, height, width, canvas)
     blending = canvas + later * max(4 * overlap, 2 * overlap + written * itemsize)
     latents = 3 * math.prod(shape) * itemsize
     if decodes_in_chunks(vae):
