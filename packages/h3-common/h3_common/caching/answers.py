@@ -162,7 +162,7 @@ class Answers:
 
     def _follows_a_short_skip(self) -> bool:
         before = self._latest - 1
-        after_a_skip = before >= 0 and self._is_guess(before) and not self._form.noisy
+        after_a_skip = before >= 0 and self._is_guess(before)
         return after_a_skip and self._schedule.length(before) < tuning.LONGEST_STEP_WITH_RESPONSE
 
     def _follow_the_move(self, step: int, call: int, latent: Tensor) -> None:
@@ -174,7 +174,8 @@ class Answers:
         for stream, part in enumerate(streams_of(move, self._shapes)):
             sigma = self._schedule.stream_sigmas(step)[stream]
             response = max(1.0, 1 / (max(1 - sigma, kept.content[stream]) + tuning.RESPONSE_DAMPING))
-            part.mul_((1 - response) * self._form.factors(step, stream).own_scale / sigma)
+            gain = response if self._form.noisy else (1 - response) / sigma
+            part.mul_(gain * self._form.factors(step, stream).own_scale)
         for name, answer in kept.answers.items():
             if name.call == call and answer.shapes == self._shapes:
                 self._store.put((step, name), self._store.get((step, name)).add_(move))
