@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from functools import partial, wraps
+from random import Random
 from types import SimpleNamespace
 
 import comfy.model_management as management
@@ -29,6 +30,7 @@ from h3_kit.sampling import Job, conditioning, latent
 from h3_kit.stack import wired
 from h3_residency._common.host import memory as host_memory
 from h3_residency.planning import report as planner
+from h3_residency.planning.strategy import STRATEGIES
 from h3_residency.planning.wiring import Wiring
 
 TEN_SECONDS = Job(shape=shape(1376, 768, 243))
@@ -438,10 +440,24 @@ def test_a_script_that_makes_the_smallest_change_has_a_job_that_fits(real, gib, 
         assert not before["fits"]
         found = before["smallest_change"]
         assert (found and (found["strategy"], found["memory_mode"], bool(found["frames"]))) == change
-        if found:
-            model = in_mode(real, found["memory_mode"] or mode, tokens)
-            job = Job(shape=shape(1376, 768, found["frames"] or 243))
-            assert plan(model, job, found["strategy"] or "report_only")["fit"]["fits"]
+        assert not found or fits_after(found, real, mode, tokens, "report_only")
+
+
+def fits_after(change, real, mode, tokens, strategy):
+    job = Job(shape=shape(1376, 768, change["frames"] or 243))
+    return plan(in_mode(real, change["memory_mode"] or mode, tokens), job, change["strategy"] or strategy)["fit"][
+        "fits"
+    ]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_drawn_jobs_smallest_change_fits(real, seed):
+    draw = Random(seed)
+    mode, tokens = draw.choice(["stock", "normal", "low_vram", "ultra_low_vram"]), draw.choice([256, 8192, 65536])
+    strategy, most = STRATEGIES[seed % len(STRATEGIES)], 9 if mode in ("stock", "normal") else 2.8
+    with card(draw.uniform(2, most), dynamic=seed % 2 == 0):
+        change = plan(in_mode(real, mode, tokens), TEN_SECONDS, strategy)["fit"]["smallest_change"]
+        assert fits_after(change, real, mode, tokens, strategy)
 
 
 @pytest.mark.parametrize(("tokens", "advised"), [(8192, True), (65536, False)])

@@ -123,11 +123,11 @@ class Remedies:
         return [*self._settings(), *self._cache_fixes(), *([removal] if removal else [])]
 
     def _settings(self) -> Iterator[Fix]:
-        model, packs = self.job.model, declared(self.options)
+        model, options, packs = self.job.model, self.options, declared(self.options)
         has_fit, low_vram = any("memory_limit_bytes" in pack for pack in packs.values()), packs.get(chunking.PACK)
         if not has_fit:
-            chunked = {} if low_vram else {"ways": chunking.every_way(model=model, model_options=self.options)}
-            yield Fix(Advice("H3 Fit", FITS, action="add"), partial(_fitted, **chunked), True)
+            ways = self.job.scenario.demand.ways if low_vram else chunking.every_way(model=model, model_options=options)
+            yield Fix(Advice("H3 Fit", FITS, action="add"), partial(_fitted, ways=ways), True)
         if low_vram and low_vram.get("memory_mode") != "auto":
             on_model = chunking.PACK in declared(model.model_options)
             node, name = (
