@@ -302,7 +302,7 @@ def test_the_node_shows_a_bar_and_advice_that_works(on_a_card, shown, with_chunk
         False,
         {"strategy": None, "memory_mode": "low_vram", "frames": None},
     )
-    for expected in ("Does not fit in 4.0 GiB of VRAM", "To mend it, add H3 Fit", "▓▓▓", "▚ others 1.0 GiB"):
+    for expected in ("May not fit in 4.0 GiB of VRAM", "To mend it, add H3 Fit", "▓▓▓", "▚ others 1.0 GiB"):
         assert expected in shown[-1]
     assert plan(in_mode(model, "low_vram"), job)["fit"]["fits"]
     streaming = plan(in_mode(model, "auto"), job)

@@ -229,7 +229,7 @@ def test_a_doubt_about_the_encoding_hides_no_remedy_for_sampling(node, real, enc
     assert (stock["failing_stage"], mended["failing_stage"]) == ("sampling", "text_encoding")
     assert stock["smallest_change"]["memory_mode"] == "low_vram"
     before, after = (said(shown, "H3 Residency Strategy", index) for index in (0, 1))
-    assert re.match(r"To mend it, add H3 Fit, or .*\. Text encoding is short of VRAM too", before[1])
+    assert re.match(r"To mend it, add H3 Fit\. Text encoding is short of VRAM too", before[1])
     assert after[0].startswith("May not fit in 12.0 GiB of VRAM: text encoding")  # which has run by then
 
 
@@ -474,6 +474,13 @@ def test_smaller_frames_are_advised_only_where_some_size_fits(real, limit, advis
     with card(24):
         assert ("lower the width and height" in plan(limited, TEN_SECONDS)["fit"]["remedies"]) == advised
         assert plan(limited, Job(shape=shape(32, 32, 243)))["fit"]["fits"] == advised
+
+
+def test_a_job_that_lacks_only_its_margins_is_not_certain_to_fail(real, shown):
+    with card(12, dynamic=False):
+        short, long = (plan(real, job, "report_only")["fit"] for job in (Job(shape=shape(64, 64, 5)), TEN_SECONDS))
+    assert [(fit["fits"], fit["certain"]) for fit in (short, long)] == [(False, False), (False, True)]
+    assert said(shown, "H3 Residency Strategy")[0].startswith("May not fit")
 
 
 def test_a_policy_is_not_sure_of_what_it_cannot_count(node, real, shown):

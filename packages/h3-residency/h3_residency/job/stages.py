@@ -90,7 +90,7 @@ class WholeJob:
             return True
         if scenario.adjusts:
             return scenario.must_stop(self.budget)
-        return self.budget.need > self.budget.room and not self.budget.uncounted
+        return self.budget.need - self.budget.margin > self.budget.room and not self.budget.uncounted
 
     def without_encoding(self) -> "WholeJob":
         """The stages that a patch or another length can mend."""

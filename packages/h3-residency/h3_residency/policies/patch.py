@@ -70,7 +70,7 @@ def _verdict(plan: Plan) -> str:
     if plan["fits"]:
         return f"{words.fits(plan['uncounted'])}: sampling {shortage}.{doubts}"
     cause = shortage if need > room else "needs more of the system's RAM than is free"
-    verdict = "Does not fit" if need > room and not doubts else "May not fit"
+    verdict = "Does not fit" if need - plan["margin_bytes"] > room and not doubts else "May not fit"
     return f"{verdict}: sampling {cause}. The run goes on; H3 Fit says what would help.{doubts}"
 
 
