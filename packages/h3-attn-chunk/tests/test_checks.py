@@ -91,6 +91,35 @@ def test_code_that_is_not_the_hosts_is_foreign_wherever_it_is(small, compared, m
     assert "replaced" in "".join(state["stock_parts"] + state["wrappers"])
 
 
+@pytest.mark.parametrize("kind", ["DiTBlock", "Attention", "MLP"])
+def test_a_class_in_the_place_of_the_hosts_is_foreign(state_dict, compared, monkeypatch, kind):
+    class Theirs(getattr(h3, kind)):
+        def forward(self, x, *args, **kwargs):
+            """It leaves any other width alone, so a sample on tiny weights shows nothing."""
+            output = super().forward(x, *args, **kwargs)
+            return output / output.std() if x.shape[-1] == 128 else output
+
+    monkeypatch.setattr(h3, kind, Theirs)
+    closeness, state = compared(lambda: weights.from_state(state_dict))
+    assert closeness >= 100
+    assert "Theirs" in state["stock_parts"][0] and "Theirs" in state["uncounted"][0]
+
+
+def test_a_subclass_of_the_model_keeps_what_it_stores_on_itself(state_dict, compared):
+    class Blending(h3.MiniMaxH3Model):
+        def _forward(self, *args, **kwargs):
+            output = super()._forward(*args, **kwargs)
+            self.last = [0.8 * new + 0.2 * old for new, old in zip(output, getattr(self, "last", output), strict=True)]
+            return [stream.clone() for stream in self.last]
+
+    def build():
+        model = weights.from_state(state_dict)
+        model.model.diffusion_model.__class__ = Blending
+        return model
+
+    assert compared(build, steps=2)[0] >= 100
+
+
 def test_the_hosts_block_is_checked_with_the_marks_and_in_the_type_of_the_real_one(state_dict, compared, monkeypatch):
     stock = h3.DiTBlock.forward
 
@@ -126,6 +155,20 @@ def test_an_override_that_mixes_the_heads_gets_them_all(small, compared, shown, 
     closeness, _ = compared(lambda: overridden(patch(small), enhancing(acts)), steps=2)
     assert closeness >= 100
     assert "enhancing.<locals>.override does not work head by head" in shown[-1]
+
+
+def test_an_override_that_needs_the_clips_length_and_mixes_the_heads_of_a_later_block(small, compared):
+    def override(func, q, k, v, heads, **how):
+        output = func(q, k, v, heads, **how)
+        return output * (1 + q[:, :, torch.arange(256)].amax(1).mean()) if how["transformer_options"]["on"] else output
+
+    def switching_on(args, extra):
+        return extra["original_block"]({**args, "transformer_options": {**args["transformer_options"], "on": True}})
+
+    model = overridden(small, override)
+    model.model_options["transformer_options"]["on"] = False
+    model.set_model_patch_replace(switching_on, "dit", "double_block", 1)
+    assert compared(lambda: model)[0] >= 100
 
 
 def test_a_kernel_in_the_place_of_the_hosts_is_checked_like_an_override(small, compared, monkeypatch):
@@ -170,6 +213,20 @@ def test_an_mlp_that_keeps_its_last_output_gets_all_rows_and_no_sample_stays_in_
     closeness, _ = compared(lambda: with_mlp(small, wrap), steps=3)
     assert closeness >= 100
     assert "keeps something from one call to the next" in shown[-1].splitlines()[1]
+
+
+def test_an_mlp_whose_class_blends_with_its_last_output(state_dict, compared, monkeypatch):
+    stock = h3.MLP.forward
+
+    def blending(mlp, x):
+        output = stock(mlp, x)
+        mlp.last = 0.8 * output + 0.2 * getattr(mlp, "last", output)
+        return mlp.last
+
+    monkeypatch.setattr(h3.MLP, "forward", blending)
+    closeness, state = compared(lambda: weights.from_state(state_dict), steps=2)
+    assert closeness >= 100
+    assert "keeps something" in state["stock_parts"][0]
 
 
 def unrepeatable(output):
@@ -234,10 +291,11 @@ def test_a_preferred_kernel_gets_all_queries_where_the_hosts_default_is_unfused(
     assert set(lengths) == {(state["max_sequence_tokens"],) * 2}
 
 
-@pytest.mark.parametrize("mode", ["normal", "low_vram"])
-def test_our_own_packs_are_not_named_as_anothers(small, low_vram, job, mode):
-    patched, state = low_vram(stack.wired(small, ["strict"]), mode)
-    sample(patched, replace(job, steps=1))
+@pytest.mark.parametrize("mode", ["auto", "normal", "low_vram"])
+@pytest.mark.parametrize(("before", "after"), [(["strict"], []), ([], ["strict"])])
+def test_our_own_packs_are_not_named_as_anothers(small, low_vram, job, mode, before, after):
+    patched, state = low_vram(stack.wired(small, before), mode)
+    sample(stack.wired(patched, after), replace(job, steps=1))
     assert state["stock_parts"] == []
 
 

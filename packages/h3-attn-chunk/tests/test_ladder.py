@@ -339,6 +339,7 @@ def test_a_model_for_images_which_has_no_audio_at_all(small, chunked, job):
             executor = WrapperExecutor.new_class_executor(self._forward, self, wrappers)
             return [executor.execute(x[0], timestep, context, transformer_options), x[1]]
 
+        @foreign.as_a_host_update
         def _forward(self, image, timestep, context, transformer_options):
             silent = torch.nn.Identity()
             silent.forward = lambda rows: rows.new_empty(0, self.hidden_size)

@@ -73,7 +73,7 @@ def _whole_parts(state: State, notes: Notes) -> str | None:
     if any(part.endswith(UPDATE) for part in state["stock_parts"]):
         return f"This ComfyUI runs the model in a way that this node does not know, so it saved less. {UPDATE}."
     if notes.first_obstacle:
-        return f"The clip is right, but less was saved, as a part had to run whole ({notes.first_obstacle})."
+        return f"Less was saved, as a part had to run whole ({notes.first_obstacle})."
     if state["stock_parts"]:
         return "Nothing to change here. Parts that could not be split or counted may take more: see the details."
     return None

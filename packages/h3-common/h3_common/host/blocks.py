@@ -21,15 +21,19 @@ _PARTS: dict[Kind, tuple[str, ...]] = {
 
 
 def host_class(kind: Kind) -> Any:
+    """Another pack may have put a subclass of its own under that name."""
     from comfy.ldm.minimax import model
 
-    return getattr(model, kind)
+    named = getattr(model, kind)
+    return next((base for base in named.__mro__ if is_written_in(base, model)), named)
 
 
 def is_a(module: Any, kind: Kind) -> bool:
     """Whether `module` has the parts of the host's class, and its forward. A subclass may add to it."""
+    from comfy.ldm.minimax import model
+
     own = host_class(kind)
-    inherits = isinstance(module, own) and type(module).forward is own.forward
+    inherits = is_written_in(own, model) and isinstance(module, own) and type(module).forward is own.forward
     return inherits and all(hasattr(module, part) for part in _PARTS[kind])
 
 

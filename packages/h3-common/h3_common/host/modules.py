@@ -32,9 +32,14 @@ def is_written_in(function: Any, home: Any) -> bool:
 
 
 def replaced_on_class(module: Any, name: str) -> Any | None:
-    """What another pack has put in the place of this method on the module's class, and so for every model."""
-    home = next((kind for kind in type(module).__mro__ if name in vars(kind)), None)
-    return None if home is None or is_written_in(vars(home)[name], home) else vars(home)[name]
+    """What another pack has put in the place of this method on the module's class, or in a subclass of one of H3's."""
+    from comfy.ldm.minimax import model
+
+    homes = [kind for kind in type(module).__mro__ if name in vars(kind)]
+    if not homes:
+        return None
+    method, home = vars(homes[0])[name], next((kind for kind in homes if is_written_in(kind, model)), homes[0])
+    return None if is_written_in(method, home) else method
 
 
 def with_parts(module: Any, **parts: Any) -> Any:
