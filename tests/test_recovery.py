@@ -2,20 +2,25 @@
 
 import gc
 import inspect
+import re
 import sys
+import traceback
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import comfy.hooks
 import comfy.model_management as management
+import comfy_kitchen
 import pytest
 import torch
 from comfy.cli_args import args
 
 from h3_common.node.report import Reporter
+from h3_common.run.declarations import Saving
 from h3_common.run.patch import patch_model
-from h3_common.run.stages import Stage
+from h3_common.run.stages import SavingRank, Stage
 from h3_kit import foreign, host, memory, prefetch, stack, weights
 from h3_kit.sampling import Job, Shape, sample, sample_counted
 
@@ -75,6 +80,10 @@ class Failures:
         return refused
 
 
+def in_a_block():
+    return any(frame.f_code.co_name == "block_wrap" for frame, _ in traceback.walk_stack(None))
+
+
 def pinned_beside_weights(model):
     addresses = {weight.data_ptr() for weight in model.model.parameters()}
     return {address for address in management.PINNED_MEMORY if address not in addresses}
@@ -99,10 +108,11 @@ def test_on_a_card_that_has_less_than_it_says_the_run_goes_on_and_the_next_start
 
 @pytest.mark.parametrize("node", [fit, low_vram])
 def test_the_savings_come_in_order_and_only_when_all_are_used_up_does_the_run_stop(card, shown, node):
-    model = stack.wired(weights.random_model(WIDE, 1), ["cache"])
+    model = CACHES["hold"](weights.random_model(WIDE, 1))
     long = replace(LONG, shape=Shape(6, 64, 64, 4))  # on which smaller chunks save something
     with pytest.raises(torch.OutOfMemoryError, match="shorter or smaller clip"):
-        sample(node(Failures(card, lambda *_: True).on(model)), long)
+        # The first try gets as far as the cache's first tensor.
+        sample(node(Failures(card, lambda call, _: call > 1 or in_a_block()).on(model)), long)
     taken = [
         text.partition("h3-packs ")[2] for text in shown if text.startswith("It ran out of memory in step 1, so h3")
     ]
@@ -146,6 +156,92 @@ def test_under_dynamic_vram_weights_give_way_to_a_reserve_that_ends_with_the_run
         sample(fit(low_vram(failures.on(dynamic), "normal")), SHORT)
     assert reserves == [before, card.capacity // 2, card.capacity, card.capacity]
     assert before == management.EXTRA_RESERVED_VRAM
+
+
+@pytest.mark.parametrize("resident", [True, False])
+def test_dynamic_vrams_own_error_for_a_full_card_is_recovered_from(card, shown, monkeypatch, resident):
+    """The host does not take it for running out of memory. It comes between pinning a weight and noting that."""
+    with prefetch.dynamic_vram(foreign.lora(small()), resident) as (dynamic, trace):
+        expected, pages = sample(dynamic, SHORT), type(management.get_offload_stream(None).buffer)
+        failures, get = [RuntimeError("VRAM grow failed: 4096 bytes")], pages.get
+
+        def grow(buffer, size, offset):
+            if failures and in_a_call.calls and type(buffer) is pages:
+                raise failures.pop()
+            return get(buffer, size, offset)
+
+        dynamic.partially_unload(dynamic.offload_device, 1)
+        monkeypatch.setattr(pages, "get", grow)
+        in_a_call = Failures(card, lambda *_: False)
+        assert min(sample(low_vram(in_a_call.on(dynamic)), SHORT).decibels_from(expected)) >= 100
+        assert (failures, trace.pins) == ([], 0)
+    assert any(text.startswith("It ran out of memory in step 1") for text in shown)
+
+
+def test_a_cache_that_holds_nothing_is_not_said_to_have_moved(card, shown):
+    failures = Failures(card, lambda call, _: call == 1)
+    sample(low_vram(failures.on(stack.wired(small(), ["cache"]))), SHORT)
+    assert [text for text in shown if ", so h3-packs" in text] == [
+        "It ran out of memory in step 1, so h3-packs took mode low_vram."
+    ]
+
+
+def test_what_a_run_has_just_learnt_is_not_put_down_to_an_earlier_one(card, shown):
+    failures = Failures(card, lambda call, _: call == 1)
+
+    def growing(run):
+        """As a cache that stays where the user put it."""
+        run.offer_saving(Saving(rank=SavingRank.CACHE, held=lambda: 2**30 * (failures.calls > 1), take=lambda: None))
+        return nullcontext()
+
+    sample(low_vram(patch_model(failures.on(small()), "cache", Reporter("Cache"), growing)), SHORT)
+    assert "of weights to RAM" in shown[-1] and "An earlier run" not in shown[-1]
+
+
+def test_a_patch_that_draws_noise_draws_the_same_in_the_second_try(card):
+    def noisy(executor, x, *arguments, **keywords):
+        return executor(x + torch.randn(x.shape).to(x), *arguments, **keywords)
+
+    model = small()
+    model.add_wrapper_with_key("apply_model", "noisy", noisy)
+    clips = []
+    for sampled in (model, low_vram(Failures(card, lambda call, _: call == 1).on(model))):
+        torch.manual_seed(0)
+        clips.append(sample(sampled, SHORT))
+    assert min(clips[1].decibels_from(clips[0])) >= 100
+
+
+@pytest.mark.parametrize("where", ["kernel", "end of the call"])
+def test_beside_sparse_attention_an_error_changes_neither_clip_nor_receipt(shown, monkeypatch, where):
+    node = host.pack_node("h3-strict-backend", "H3PacksStrictAttention")
+    backends = sys.modules[node.__module__.replace(".nodes", ".kernels.backends")].BACKENDS
+    for mode in set(backends) - {"pytorch"}:  # so that no timing decides
+        monkeypatch.delitem(backends, mode)
+    model = weights.random_model(weights.Widths(128, 4, 32, 192), 2)
+    model = node.execute(model, "sparse", sparse_from_rows=0, max_sparse_error=0.5).result[0]
+    job, calls, failing = replace(SHORT, steps=3, shape=Shape(4, 16, 16, 20)), 0, None
+
+    def then_fail(function, *arguments, **keywords):
+        nonlocal calls
+        result, calls = function(*arguments, **keywords), calls + 1
+        if calls == failing:
+            raise torch.OutOfMemoryError
+        return result
+
+    def run():
+        clip = sample(fit(model), job)
+        return clip, re.findall(r"[\d.]+%|\d+ blocks", next(t for t in reversed(shown) if t.startswith("[H3 Strict")))
+
+    if where == "kernel":
+        monkeypatch.setattr(comfy_kitchen, "sol_attn", partial(then_fail, comfy_kitchen.sol_attn))
+    else:
+        model.add_wrapper_with_key("apply_model", "fail", then_fail)
+    expected, figures = run()
+    calls, failing = 0, calls - 1
+    clip, again = run()
+    assert "ran out of memory" in shown[-1]
+    assert figures and again == figures
+    assert min(clip.decibels_from(expected)) >= 90
 
 
 def test_a_cache_that_cannot_be_rewound_rules_out_a_second_try(card):

@@ -14,10 +14,10 @@ from ..host.sampling import SamplerCall
 from ..memory.storage import Store
 from ..model.schedule import Schedule
 from ..run.patch import Run
+from ..run.random_state import StartingPoint
 from ..run.stages import Stage
 from . import rivals
 from .outcome import Outcome
-from .random_state import StartingPoint
 from .rehearsal import SamplerTraits, Unsuitable, rehearse
 from .replay import ANOTHER_PROCESS, Replay
 from .skip_plan import SkipLimits, SkipPlan
@@ -71,7 +71,7 @@ class CachedSampling:
             return sampler.run()
         outcome.steps = plan.schedule.steps
         if len(plan.traits.levels) > self._run.schedule.steps or plan.traits.gap_moves or sampler.mask_changes:
-            self._store.outgrow_plan()
+            self._store.give_way()  # more will be kept than the plan has counted
         try:
             with host.memory.without_malloc_graph():
                 return Replay(sampler, start, plan, self._store, self._skipper, self._watch, outcome).run()

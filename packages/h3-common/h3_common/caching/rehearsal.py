@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..host.sampling import ConditionsCall, Guided, GuiderCall, SamplerCall, stop_if_cancelled
 from ..model.schedule import same_level
+from ..run.random_state import StartingPoint
 from . import tuning
-from .random_state import StartingPoint
 from .samples import stream_samples
 
 NOT_REPEATABLE = "this sampler does not give the same result twice, so no step can be corrected"

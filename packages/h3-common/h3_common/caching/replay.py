@@ -20,12 +20,12 @@ from torch import Tensor
 
 from ..host.sampling import ConditionsCall, Guided, GuiderCall, SamplerCall, stop_if_cancelled
 from ..memory.storage import Store
+from ..run.random_state import RandomState, StartingPoint
 from . import tuning
 from .answers import Answers, Name
 from .forecast import relative_error
 from .forms import Form
 from .outcome import Outcome
-from .random_state import RandomState, StartingPoint
 from .rehearsal import NOT_REPEATABLE, OWN_STEPS
 from .rivals import ANSWERED_BY_ANOTHER, BlockWatch
 from .samples import stream_samples

@@ -11,6 +11,7 @@ def is_compiled(model_options: dict[str, Any]) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Under Dynamic VRAM the buffer through which weights arrive fails with an error that the host does not know."""
     import comfy.model_management
 
-    return bool(comfy.model_management.is_oom(error))
+    return bool(comfy.model_management.is_oom(error)) or str(error).startswith("VRAM grow failed")

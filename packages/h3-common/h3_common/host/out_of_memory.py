@@ -20,6 +20,7 @@ def abandon_call(net: Any, error: BaseException) -> None:
     import comfy.model_prefetch
 
     comfy.model_management.synchronize()  # weights may still be on their way
+    _end_open_casts(error)
     dynamic = [module for module in net.modules() if hasattr(module, "_v")]
     # The host cleans up only the modules in its queues, and one that failed as it was fetched is in none.
     comfy.model_prefetch.PREFETCH_QUEUES.append([(None, (net, dynamic))])
@@ -28,7 +29,6 @@ def abandon_call(net: Any, error: BaseException) -> None:
         # A weight counts as resident before its LoRA is merged, so the merge may be missing or half done.
         if any(getattr(module, f"{name}_lowvram_function", None) for name in ("weight", "bias")):
             module._v_signature = None
-    _end_open_casts(error)
     traceback.clear_frames(error.__traceback__)
 
 
@@ -74,14 +74,17 @@ def offload(device: torch.device, share: float) -> int:
 
 
 def _end_open_casts(error: BaseException) -> None:
-    """A layer of 0.30 that fails leaves its weight pinned on the device. Only its frame still knows of that cast."""
+    """A fetch that fails, or a layer of 0.30, leaves a weight pinned on the device. Only its frame knows of that."""
     import comfy.ops
 
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals is vars(comfy.ops) and "self" in frame.f_locals:
-            layer, lease = frame.f_locals["self"], frame.f_locals.get("offload_stream")
-            if isinstance(lease, tuple) and hasattr(layer, "_v"):
-                comfy.ops.uncast_bias_weight(layer, None, None, lease)
+        names = frame.f_locals if frame.f_globals is vars(comfy.ops) else {}
+        if hasattr(names.get("self"), "_v") and isinstance(lease := names.get("offload_stream"), tuple):
+            comfy.ops.uncast_bias_weight(names["self"], None, None, lease)
+        elif names.keys() >= {"comfy_modules", "s", "prefetch"}:
+            noted = (getattr(module, "_prefetch", None) for module in names["comfy_modules"])
+            if all(fetch is not names["prefetch"] for fetch in noted):
+                names["s"]._prefetch = names["prefetch"]  # by which the host's cleanup unpins it
 
 
 def _offloadable(device: torch.device) -> list[Any]:

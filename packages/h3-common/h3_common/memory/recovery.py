@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import host
@@ -16,6 +17,7 @@ from ..host.execution import is_out_of_memory
 from ..node.report import log, size
 from ..run.declarations import LAYERS_KEY, RECOVERY_KEY, SAVINGS_KEY, Saving
 from ..run.patch import Run
+from ..run.random_state import RandomState
 from ..run.stages import SavingRank, Stage
 from .plan import plan_for
 
@@ -75,11 +77,11 @@ class Recovery:
             return executor(*arguments, **kwargs)
         savings = sorted([*transformer_options.get(SAVINGS_KEY, ()), self._weights.saving()], key=lambda s: s["rank"])
         while self._demand(savings) > CEILINGS.get(self._lesson, float("inf")):
-            if not self._take(savings, "An earlier run ran out of memory"):
+            if not self._take(savings, self._taken[-1][0] if self._taken else "An earlier run ran out of memory"):
                 break
         failed: int | None = None
         while True:
-            demand, rewinds = self._demand(savings), _savepoints(transformer_options)
+            demand, rewinds = self._demand(savings), _savepoints(transformer_options, x.device)
             try:
                 with self._conditions():
                     output = executor(*arguments, **kwargs)
@@ -158,5 +160,6 @@ def _can_be_repeated(options: host.Options) -> bool:
     return all(hasattr(layer, "savepoint") for layer in caches) and "multigpu_thread_device" not in options
 
 
-def _savepoints(options: host.Options) -> list[Callable[[], None]]:
-    return [layer.savepoint() for _, layer in options.get(LAYERS_KEY, ()) if hasattr(layer, "savepoint")]
+def _savepoints(options: host.Options, device: torch.device) -> list[Callable[[], None]]:
+    layers = (layer for _, layer in options.get(LAYERS_KEY, ()) if hasattr(layer, "savepoint"))
+    return [RandomState(device).restore, *(layer.savepoint() for layer in layers)]

@@ -45,17 +45,13 @@ class Store:
         return store
 
     def give_way(self) -> str | None:
-        """Move to host memory for good, unless the user chose the place."""
+        """Move to host memory for good, unless the user chose the place. It says so only if that frees something."""
         if self._place != "auto":
             return None
-        self._place = "cpu"
+        self._place, freed = "cpu", self._bytes_on_device()
         for name, kept in list(self._kept.items()):
             self.put(name, kept.tensor)
-        return "moved the cache to RAM"
-
-    def outgrow_plan(self) -> None:
-        """More will be kept than the plan has counted."""
-        self.give_way()
+        return "moved the cache to RAM" if freed else None
 
     def put(self, name: Hashable, tensor: Tensor) -> None:
         """Keep `tensor`, which nobody may change afterwards."""
