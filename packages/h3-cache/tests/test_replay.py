@@ -7,7 +7,7 @@ from random import random
 
 import pytest
 import torch
-from comfy.samplers import KSAMPLER
+from comfy.samplers import KSAMPLER, SAMPLER_NAMES
 
 from h3_common.host.options import add_wrapper
 from h3_kit import foreign, sampling
@@ -91,11 +91,15 @@ def test_cancel_works_during_a_replay(model, cached, shown):
     assert "stopped early" in shown[-1]
 
 
-@pytest.mark.parametrize("sampler", ["euler_cfg_pp", "heun", "er_sde", "uni_pc", "ddim"])
+@pytest.mark.parametrize("sampler", SAMPLER_NAMES)
 def test_where_the_audits_refuse_each_skip_the_result_is_stocks(small_model, cached, shown, sampler):
+    def jumpy():
+        """By the call, as some samplers make several between two sigmas."""
+        calls = itertools.count()
+        return foreign.disturbed(small_model, 0, lambda step, hidden: hidden.roll(next(calls), 1))
+
     job = replace(SHORT, sampler=sampler, steps=12, shape=TINY)
-    jumpy = foreign.disturbed(small_model, 0, lambda step, hidden: hidden * (-1) ** step)
-    assert sample(cached(jumpy), job).equals(sample(jumpy, job))
+    assert sample(cached(jumpy()), job).equals(sample(jumpy(), job))
     assert "No step was skipped" in shown[-1]
 
 
@@ -262,17 +266,21 @@ def test_skip_layer_guidance_is_not_taken_for_another_cache(model, cached, shown
     assert min(clip.decibels_from(stock)) > 25
 
 
-def test_a_callback_that_edits_the_latent_keeps_its_effect(model, cached, shown):
-    def with_editor(base):
-        def edit(executor, guider, sigmas, extra_args, callback, *rest):
-            return executor(guider, sigmas, extra_args, lambda step, denoised, x, total: x.mul_(0.99), *rest)
+@pytest.mark.parametrize("kind", ["sampler_sample", "predict_noise"], ids=["callback", "guidance"])
+def test_a_node_that_edits_the_latent_keeps_its_effect(model, cached, shown, kind):
+    def in_a_callback(executor, guider, sigmas, extra_args, callback, *rest):
+        return executor(guider, sigmas, extra_args, lambda step, denoised, x, total: x.mul_(0.99), *rest)
 
+    def in_guidance(executor, x, *rest):
+        return executor(x.mul_(0.99), *rest)
+
+    def with_editor(base):
         clone = base.clone()
-        clone.add_wrapper_with_key("sampler_sample", "theirs", edit)
+        clone.add_wrapper_with_key(kind, "theirs", in_guidance if kind == "predict_noise" else in_a_callback)
         return clone
 
     assert sample(cached(with_editor(model)), EIGHT).equals(sample(with_editor(model), EIGHT))
-    assert "changes the latent after each step" in shown[-1]
+    assert "changes the latent as the run goes" in shown[-1]
 
 
 @pytest.mark.parametrize("sigmas", [(0.0,), (1.0, 0.0), (1.0, 0.5, 0.0)])

@@ -57,6 +57,14 @@ def test_with_guidance_that_remembers(model, cache, name):
     assert min(clip.decibels_from(stock)) > 28
 
 
+def test_guidance_that_counts_its_calls_costs_no_skip(model, cached):
+    counting = guidance.after_cfg(lambda denoised, calls: denoised * (1 + 0.001 * calls))
+    with blocks_run(model) as ran:
+        clip = sample_guider(counting(cached(model), SHORT, []), SHORT)
+    assert len(ran) == 12 * 12
+    assert min(clip.decibels_from(sample_guider(counting(model, SHORT, []), SHORT))) > 30
+
+
 def test_a_mask_function_sees_each_step_once(model, cached):
     def run(sampled):
         def fading(sigma, mask, extra_options):
@@ -107,8 +115,8 @@ def test_a_skip_that_turns_out_badly_stays_and_ends_the_skipping(model, shown, c
     assert "Skipped steps: 3." in shown[-1]
 
 
-def test_processes_whose_answers_differ_skip_the_same_steps(model):
-    """Two threads stand for two GPUs. One alone has a jolt, after which it would stop skipping and the other go on."""
+def computed_by_two_processes(make_guider):
+    """The sigmas at which each ran the model. Two threads stand for two GPUs."""
     import threading
     from concurrent.futures import ThreadPoolExecutor
 
@@ -130,14 +138,37 @@ def test_processes_whose_answers_differ_skip_the_same_steps(model):
             return largest
 
         with turn:  # The host is not made for two runs at once.
-            own = weights.load(miniature.checkpoint())
-            own = foreign.disturbed(own, 11, lambda step, hidden: hidden.roll(rank * (step > 4), 1))
-            return watched_run(apply_cache(own, Settings(), Reporter("H3 Cache"), agree), SHORT)[1]["model"]
+            own, computed = apply_cache(weights.load(miniature.checkpoint()), Settings(), Reporter("Cache"), agree), []
+            own.add_wrapper_with_key(
+                "calc_cond_batch", "watch", lambda run, *a: computed.append(float(a[3])) or run(*a)
+            )
+            sample_guider(make_guider(own, rank), SHORT)
+            return computed
 
     with ThreadPoolExecutor(2) as pool:
-        calm, jolted = pool.map(process, range(2))
+        return pool.map(process, range(2))
+
+
+def test_processes_whose_answers_differ_skip_the_same_steps():
+    """One alone has a jolt, after which it would stop skipping and the other go on."""
+
+    def make_guider(model, rank):
+        return guider(foreign.disturbed(model, 11, lambda step, hidden: hidden.roll(rank * (step > 4), 1)), SHORT)
+
+    calm, jolted = computed_by_two_processes(make_guider)
     assert calm == jolted
     assert len(calm) == 18
+
+
+def test_processes_skip_the_same_steps_where_the_prompt_changes_in_one_alone():
+    def make_guider(model, rank):
+        chosen, parts = guider(model, SHORT), [(0.0, 0.33), (0.33, 1.0)] if rank else [(0.0, 1.0)]
+        chosen.set_conds([conditioning(model, SHORT.prompt, start_percent=a, end_percent=b)[0] for a, b in parts])
+        return chosen
+
+    steady, changing = computed_by_two_processes(make_guider)
+    assert steady == changing
+    assert len(steady) < 16
 
 
 def test_previews_of_a_sampler_that_adds_noise_are_as_clean_as_stocks(model, cached, shown):

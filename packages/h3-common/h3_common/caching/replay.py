@@ -33,10 +33,11 @@ from .skip_plan import NOT_FINITE, TOO_EARLY, SkipPlan, Verdict
 from .skipper import Skipper
 
 BAD_GUESS = "a guess turned out much further off than expected"
-EDITED_BY_CALLBACK = "another node changes the latent after each step, so no step can be corrected"
+LATENT_EDITED = "another node changes the latent as the run goes, so no step can be corrected"
 STRAY_CALL = "another node calls the model in a way of its own"
 ANOTHER_PROCESS = "another GPU could not go on skipping"
 NEW_PROMPT = Verdict(False, "a prompt begins or ends there")
+NEEDED_ELSEWHERE = Verdict(False, "another GPU had to compute the step")
 _ROUNDING = 1e-4  # how far a replayed latent may lie from the one that it repeats
 
 
@@ -114,6 +115,7 @@ class Replay:
         made, guided = self._calls[index], self._compute(call)
         self._answers.keep_guided(made.number, call.latent, guided)
         made.random_after = RandomState(call.latent.device)
+        self._notice_edits(call.latent, made.latent)
         self._notice_stray_calls()
         if not self._place.evaluations:
             self._end_skipping(ANSWERED_BY_ANOTHER)
@@ -163,9 +165,8 @@ class Replay:
         before = [self._sample(latent) for latent in watched]
         if self.sampler.callback is not None:
             self.sampler.callback(*arguments)
-        # A callback that writes to the latent is a part of the sampler that no replay would repeat.
-        if not all(self._sample(a).allclose(b, 0, 0, equal_nan=True) for a, b in zip(watched, before, strict=True)):
-            self._end_skipping(EDITED_BY_CALLBACK, replayable=False)
+        for latent, sample in zip(watched, before, strict=True):
+            self._notice_edits(latent, sample)
         self._after_callbacks.append(RandomState(self.sampler.noise.device))
 
     def set_on_guider(self, assign: Callable[[], None]) -> None:
@@ -192,7 +193,7 @@ class Replay:
         return None
 
     def _agreed_risk(self, step: int) -> float | None:
-        """The one way by which what this process has measured or found steers a skip. Infinity ends the skipping."""
+        """The largest of the processes that sample together. Infinity ends the skipping in all of them."""
         own = math.inf if self.outcome.refusal else self._answers.risk(self.plan.gap_move(step))
         risk = self.skipper.agree(own or 0.0)
         if risk == math.inf:
@@ -207,6 +208,9 @@ class Replay:
             verdict = NEW_PROMPT
         elif verdict.skip:
             verdict = (self.skipper.objection(step) or verdict) if audited else TOO_EARLY
+        # Processes that share weights may each have a clip of their own, whose prompts change at other steps.
+        if self.skipper.agree(float(not verdict.skip)) and verdict.skip:
+            verdict = NEEDED_ELSEWHERE
         self.outcome.verdicts[step] = verdict
         if verdict.skip:
             skipped.append(step)
@@ -247,6 +251,11 @@ class Replay:
         assert made.random_after is not None
         made.random_after.restore()
         return call.answer_with(self._answers.recall(made.step, made.number, call.latent))
+
+    def _notice_edits(self, latent: Tensor, before: Tensor | None) -> None:
+        """A callback or guidance that writes to the latent is a part of the sampler that no replay would repeat."""
+        if before is not None and not self._sample(latent).allclose(before, 0, 0, equal_nan=True):
+            self._end_skipping(LATENT_EDITED, replayable=False)
 
     def _notice_stray_calls(self) -> None:
         """A model call that is no evaluation of the conditions can be neither guessed nor weighed in a correction."""
