@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -87,6 +88,16 @@ def test_bad_input_is_refused_before_any_worker_is_asked(with_cache, model):
         with_cache(model)
     with pytest.raises(ValueError, match="start_percent"):
         with_cache({"workers": [object()]}, start_percent=0.9, end_percent=0.1)
+
+
+def test_no_clone_keeps_the_weights_that_a_worker_drops_as_it_begins_to_sample(model):
+    """As under FSDP, where each clone of the patcher refers to the whole checkpoint."""
+    from h3_cache.raylight import worker
+
+    own, clones = model.clone(), []
+    own.add_callback("on_clone", lambda _, clone: clones.append(weakref.ref(clone)))
+    actor = SimpleNamespace(model_function_runner_get_values=lambda read: read(own), run=lambda: [c() for c in clones])
+    assert worker.sample(actor, "H3 Cache", {}, (0,), "run")[0] == [None]
 
 
 def test_the_clip_is_that_of_one_process_and_the_summary_reaches_the_node(

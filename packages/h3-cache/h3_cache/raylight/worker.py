@@ -56,9 +56,10 @@ def sample(
 ) -> tuple[Any, list[str]]:
     """Call the worker's own `method` with the cache on its model. Returns the result and the summaries."""
     model, collector = _model(actor), Collector(title)
-    cached = apply_cache(model, Settings(**settings), collector, agree=agreement(clips, _shares_weights(actor)))
-    # The worker's own patcher must sample, and not the clone: under FSDP it shards the weights and then drops its copy.
-    stock_options, model.model_options = model.model_options, cached.model_options
+    stock_options, agree = model.model_options, agreement(clips, _shares_weights(actor))
+    # Under FSDP the worker's own patcher shards the weights and then drops its whole copy of them. So that patcher
+    # must sample, and the clone must go at once: it would keep that copy in memory.
+    model.model_options = apply_cache(model, Settings(**settings), collector, agree).model_options
     try:
         return getattr(actor, method)(*args, **kwargs), collector.summaries
     finally:
