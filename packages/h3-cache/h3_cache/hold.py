@@ -13,9 +13,11 @@ from torch import Tensor
 
 from . import tuning
 from ._common.caching import rivals, summary
-from ._common.caching.cache import usual_plan
 from ._common.caching.conditions import Conditions
-from ._common.caching.skip_plan import IN_A_ROW, NOT_FINITE, OUTSIDE_WINDOW, ROUTINE, TOO_EARLY, Verdict
+from ._common.caching.rehearsal import SamplerTraits
+from ._common.caching.skip_plan import IN_A_ROW, NOT_FINITE, OUTSIDE_WINDOW, ROUTINE, TOO_EARLY, SkipPlan, Verdict
+from ._common.host.sampler_names import is_sampler
+from ._common.host.sampling import is_guided
 from ._common.memory.storage import Store
 from ._common.model.rows import Rows
 from ._common.model.schedule import Schedule
@@ -144,22 +146,31 @@ def holding(settings: Settings, reporter: Reporter, run: Run) -> Iterator[list[s
             run.add_layer(Stage.COUNT, layer.watch)
         yield lines
     steps = run.schedule.steps
-    lines += [*_opening(layer, steps, settings, reporter.title), evaluations(steps, steps - len(layer.skipped))]
+    lines += [*_opening(layer, run, settings, reporter.title), evaluations(steps, steps - len(layer.skipped))]
     if layer.skipped:
         lines.append(f"{summary.skipped_steps(layer.skipped)}; {store.describe()}.")
 
 
-def _opening(layer: HoldLayer, steps: int, settings: Settings, title: str) -> list[str]:
+def _opening(layer: HoldLayer, run: Run, settings: Settings, title: str) -> list[str]:
     forecast = Advice(title, "forecasts", {"reuse": "forecast"})
     stood_down = layer.refusal and f"Stood down: {layer.refusal}."
     if layer.skipped:
         remark = stood_down or f"reuse is hold, which checks nothing afterwards. For a closer clip, {forecast.give()}."
-        return [f"Skipped {len(layer.skipped)} of {steps} steps.", remark]
+        return [f"Skipped {len(layer.skipped)} of {run.schedule.steps} steps.", remark]
     if stood_down:
         return ["No step was skipped.", stood_down]
     # Every run has steps outside the window and steps too early, so those are the reason only if no other is.
     telling = [verdict for verdict in layer.reasons if verdict not in ROUTINE] or list(layer.reasons)
     reasons = "; ".join(verdict.reason for verdict in telling) or "the schedule has no steps"
-    could_gain = usual_plan(settings.limits, steps).steps
+    could_gain = _forecast_plans_skips(run, settings)
     remark = f"To let it skip, {forecast.give()}." if could_gain else "Every step ran in full, as without this node."
     return [f"No step was skipped: {reasons}.", remark]
+
+
+def _forecast_plans_skips(run: Run, settings: Settings) -> bool:
+    """`hold` does not rehearse the sampler, so this is known only for the two usual ones."""
+    leverage = next((each for name, each in tuning.USUAL_LEVERAGES.items() if is_sampler(run.sampler, [name])), None)
+    if leverage is None:
+        return False
+    traits = SamplerTraits(run.schedule.sigmas[:-1], leverage, guided=is_guided(run.guider))
+    return bool(SkipPlan(run.schedule, traits, settings.limits).steps)

@@ -2,6 +2,8 @@
 
 # `hold` judges a stream by about this many of its rows and by its first columns, as the original node does.
 SIGNATURE_ROWS, SIGNATURE_COLUMNS = 100, 64
+# For its advice to try `forecast`: about what a rehearsal finds. The plan tells only Euler's 1 from a larger value.
+USUAL_LEVERAGES = {"euler": 1.0, "res_multistep": 1.5}
 
 # Against a cache that knows only the step count, the higher claim runs. The block cache claims 3 up to 8 steps, else 1.
 # `forecast` saves more than it wherever it skips at all. `hold` is less faithful, so it does not insist.

@@ -1,10 +1,14 @@
+import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from h3_cache.hold import Held
 from h3_cache.settings import Settings
+from h3_kit.sampling import sample
+from h3_kit.survival import SHORT
 
 
 def test_hold_accumulates_the_change_since_the_last_computed_step():
@@ -15,6 +19,19 @@ def test_hold_accumulates_the_change_since_the_last_computed_step():
 def test_hold_judges_both_streams_together_as_the_original_does():
     audio_moved = torch.cat([torch.ones(98), torch.full((2,), 1.5)])
     assert Held("condition", 4, torch.ones(100)).decide(Settings(), 5, 20, audio_moved).skip
+
+
+@pytest.mark.parametrize(
+    "change", [{}, {"sampler": "euler"}, {"cfg": 2.0}, {"scheduler": "karras"}, {"sampler": "euler_ancestral"}], ids=str
+)
+def test_hold_advises_forecast_only_where_that_skips(model, cached, shown, change):
+    job, restless, calls = replace(SHORT, steps=8, **change), model.clone(), itertools.count()
+    restless.set_model_unet_function_wrapper(lambda run, a: run(a["input"] + next(calls) ** 2, a["timestep"], **a["c"]))
+    sample(cached(restless, reuse="hold"), job)
+    assert "No step was skipped" in shown[-1]
+    advised = "set reuse to forecast" in shown[-1]
+    sample(cached(model), job)
+    assert advised == ("Skipped 2 of 8" in shown[-1])
 
 
 @pytest.mark.parametrize(

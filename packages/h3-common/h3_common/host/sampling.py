@@ -150,8 +150,7 @@ class SamplerCall:
 
     @property
     def guided(self) -> bool:
-        """Whether the guider begins with more than one prompt at work. At CFG 1 it leaves out the negative one."""
-        return bool(self.guider.cfg != 1 or len(self.guider.conds) > 2)
+        return is_guided(self.guider)
 
     @property
     def on_several_gpus(self) -> bool:
@@ -250,6 +249,11 @@ def _stream_shapes(conditions: Iterable[Any], latent: Tensor) -> Shapes:
     described = prompt.get("model_conds", {}).get("latent_shapes")
     shapes = described.cond if described is not None else ()
     return shapes if sum(map(math.prod, shapes)) == latent.numel() else [latent.shape]
+
+
+def is_guided(guider: Any) -> bool:
+    """Whether it begins with more than one prompt at work. At CFG 1 it leaves out the negative one."""
+    return bool(guider.cfg != 1 or len(guider.conds) > 2)
 
 
 def stop_if_cancelled() -> None:
