@@ -66,6 +66,25 @@ def callback_that_sets_cfg(model: Any, job: Job, seen: list[float]) -> Any:
     return guider(clone, Job(job.prompt, cfg=2.0))
 
 
+def counting_in_the_options(model: Any, job: Job, seen: list[float]) -> Any:
+    """A callback notes each step in the run's options. Guidance reads it there, and keeps its own count there too."""
+
+    def wrapper(executor: Any, chosen: Any, sigmas: Tensor, extra_args: Any, callback: Any, *rest: Any) -> Tensor:
+        options = extra_args["model_options"]["transformer_options"]
+        return executor(chosen, sigmas, extra_args, lambda step, *_: options.update(done=step + 1), *rest)
+
+    def function(args: dict[str, Any]) -> Tensor:
+        options = args["model_options"]
+        options["calls"] = options.get("calls", 0) + 1
+        seen.extend([options["calls"], options["transformer_options"].get("done", 0)])
+        return args["denoised"]
+
+    clone = model.clone()
+    clone.add_wrapper_with_key("sampler_sample", "note steps", wrapper)
+    clone.set_model_sampler_post_cfg_function(function)
+    return guider(clone, job)
+
+
 REMEMBERING: dict[str, Remembering] = {
     "clamps in its first ten calls": after_cfg(lambda answer, calls: answer.clamp(-0.5, 0.5) if calls < 10 else answer),
     "draws from torch's generator": after_cfg(lambda answer, _: answer + 0.02 * torch.randn_like(answer)),
@@ -73,4 +92,5 @@ REMEMBERING: dict[str, Remembering] = {
     "reads one value a step": with_a_value_a_step,
     "a guider that counts": counting_guider,
     "a callback that sets cfg": callback_that_sets_cfg,
+    "counts in the run's options": counting_in_the_options,
 }

@@ -345,3 +345,15 @@ def test_a_sampler_that_reaches_past_its_guider_is_left_alone(model, cached, sho
     (clip, evaluations), (stock, stock_evaluations) = sample_counted(cached(model), job), sample_counted(model, job)
     assert (clip.equals(stock), evaluations) == (True, stock_evaluations)
     assert "Stood down: this sampler" in shown[-1]
+
+
+def test_what_a_sampler_adds_to_the_options_does_not_pile_up_in_replays(model, cached, shown):
+    def function(wrapped, x, sigmas, extra_args, **rest):
+        added = extra_args["model_options"].setdefault("sampler_pre_cfg_function", [])
+        added.append(lambda args: seen.append(float(args["sigma"])) or args["conds_out"])
+        return euler_with(lambda x: 0).sampler_function(wrapped, x, sigmas, extra_args, **rest)
+
+    seen = []
+    sample(cached(model), replace(EIGHT, sampler=KSAMPLER(function)))
+    assert "2 replays" in shown[-1]
+    assert seen == sampling.sigmas(model, EIGHT).tolist()[:-1]

@@ -38,6 +38,7 @@ class SamplerTraits:
     levels: tuple[int, ...] = ()  # for each call, its place in `sigmas`. Some samplers call twice at one level.
     # For a sampler that reads the negative answer: the share of the guided one's gap from it that each step adds.
     gap_moves: tuple[float, ...] = ()
+    writes_options: bool = False  # Such a sampler needs a fresh copy of them in each pass, or what it adds piles up.
 
 
 class _Pass:
@@ -55,10 +56,12 @@ class _Pass:
         self.reads_negative = False
         self._sampler, self._kicked = sampler, kicked
         start.restore()
+        own = sampler.with_own_options()
         try:
-            self.result = torch.cat(stream_samples(sampler.run_through(self), sampler.shapes))
+            self.result = torch.cat(stream_samples(own.run_through(self), sampler.shapes))
         except Exception as error:  # noqa: BLE001  The stock run comes next, and shows a fault that is not ours.
             raise Unsuitable(f"{OWN_WAY} ({type(error).__name__})") from None
+        self.wrote_options = not own.has_options_of(sampler)
 
     def repeats(self, other: "_Pass") -> bool:
         return self.sigmas == other.sigmas and torch.allclose(self.result, other.result, 1e-5, 1e-12, equal_nan=True)
@@ -119,7 +122,9 @@ def _traits(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
         raise Unsuitable("this sampler goes back to a higher noise level between its calls of the model")
     if sigmas[0] > 1:
         raise Unsuitable("the sigmas start above 1, which is more noise than H3 knows")
-    traits = SamplerTraits(tuple(sigmas), guided=sampler.guided, levels=tuple(first.levels))
+    traits = SamplerTraits(
+        tuple(sigmas), guided=sampler.guided, levels=tuple(first.levels), writes_options=first.wrote_options
+    )
     if len(sigmas) < 3:
         return traits
     middle = (len(sigmas) - 1) // 2

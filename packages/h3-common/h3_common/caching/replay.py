@@ -95,8 +95,9 @@ class Replay:
     def run(self) -> Tensor:
         with self.sampler.progress_bar() as self._bar:
             while True:
+                sampler = self.sampler.with_own_options() if self.plan.traits.writes_options else self.sampler
                 try:
-                    return self.sampler.run_through(self)
+                    return sampler.run_through(self)
                 except _Restart:
                     self._phase, self._place = Phase.REPLAYING, _Place()
                     self.outcome.replays += 1

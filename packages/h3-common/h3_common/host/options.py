@@ -17,6 +17,15 @@ def clone_model_options(model_options: dict[str, Any]) -> dict[str, Any]:
     return create_model_options_clone(model_options)
 
 
+def same_options(one: Any, other: Any) -> bool:
+    """Whether both have the very same objects in the same places, as a clone has until it is written to."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same_options(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(same_options, one, other))
+    return one is other
+
+
 def add_wrapper(
     options: Options, wrapped: Wrapped, key: str, wrapper: Callable[..., Any], *, outermost: bool = False
 ) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .model import audio_velocity_gain
-from .options import Options, add_wrapper, clone_model_options
+from .options import Options, add_wrapper, clone_model_options, same_options
 
 _KEY = "h3_packs.replay"  # Packs of other releases know a replay by this key.
 _POST_CFG, _MASK_FUNCTION = "sampler_post_cfg_function", "denoise_mask_function"
@@ -181,10 +181,18 @@ class SamplerCall:
         self.executor.wrappers.append(wrapper)  # The list is this executor's own copy.
         return self.run()
 
+    def with_own_options(self) -> "SamplerCall":
+        own = clone_model_options(self.extra_args["model_options"])
+        return replace(self, extra_args={**self.extra_args, "model_options": own})
+
+    def has_options_of(self, other: "SamplerCall") -> bool:
+        return same_options(self.extra_args["model_options"], other.extra_args["model_options"])
+
     def run_through(self, between: GoBetween) -> Tensor:
         """With `between` in the way of each call that the sampler makes, and with no progress bar.
 
-        The sampler gets copies of what it may write to: `cfg_pp` ones add to the options, and `uni_pc` edits sigmas.
+        The sampler gets copies of what it may write to: `cfg_pp` ones replace an argument, and `uni_pc` edits sigmas.
+        The options are no copy, because callbacks and guidance leave notes in them for later steps.
         """
 
         def evaluate(*arguments: Any) -> list[Tensor]:
@@ -193,14 +201,18 @@ class SamplerCall:
         def mask(theirs: Callable[..., Tensor], sigma: Tensor, plain: Tensor, **keywords: Any) -> Tensor:
             return between.mask(partial(theirs, sigma, plain, **keywords), plain)
 
-        model_options = clone_model_options(self.extra_args["model_options"])
-        add_wrapper(model_options["transformer_options"], "calc_cond_batch", _KEY, evaluate, outermost=True)
-        if self.mask_changes:
-            model_options[_MASK_FUNCTION] = partial(mask, model_options[_MASK_FUNCTION])
+        model_options, wrappers = self.extra_args["model_options"], self.options.setdefault("wrappers", {})
+        masking = {_MASK_FUNCTION: model_options[_MASK_FUNCTION]} if self.mask_changes else {}
         guider = _GuiderStandIn(self.guider, between, tuple(model_options.get(_POST_CFG, ())))
-        extra_args = {**self.extra_args, "model_options": model_options}
         rest = self.noise.clone(), self.latent_image, self.denoise_mask, True
-        return self.executor(guider, self.sigmas.clone(), extra_args, between.report, *rest)
+        try:
+            self.options["wrappers"] = dict(wrappers)
+            add_wrapper(self.options, "calc_cond_batch", _KEY, evaluate, outermost=True)
+            model_options.update({key: partial(mask, theirs) for key, theirs in masking.items()})
+            return self.executor(guider, self.sigmas.clone(), dict(self.extra_args), between.report, *rest)
+        finally:
+            self.options["wrappers"] = wrappers
+            model_options.update(masking)
 
     def audio_terms(self, sigma: float, audio_sigma: float, shifts: tuple[float, float]) -> VelocityTerms:
         """Hosts from 0.31 carry the audio on the video's sigmas, scaled. Before that they scale only its velocity."""
