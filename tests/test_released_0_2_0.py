@@ -221,3 +221,15 @@ def test_h3_fit_switches_on_the_chunking_of_the_other_age(nodes, shown, monkeypa
     clip = sample(nodes[age]["H3PacksFit"].execute(narrow, limit).result[0], job)
     assert re.search(r"low_vram|Low VRAM", shown[-1]), shown
     assert min(clip.decibels_from(sample(narrow, job))) > 80
+
+
+@pytest.mark.parametrize("sampler", ["er_sde", "ddpm"])
+def test_a_sampler_that_adds_noise_gains_as_much_and_stays_as_close(nodes, model, sampler):
+    job = replace(SHORT, sampler=sampler)
+    stock = sample(model, job)
+    (then, cost_then), (now, cost_now) = (
+        sample_counted(nodes[age]["H3PacksCache"].execute(model).result[0], job) for age in (OLD, NEW)
+    )
+    assert cost_now <= cost_then < job.steps
+    for decibels_now, decibels_then in zip(now.decibels_from(stock), then.decibels_from(stock), strict=True):
+        assert decibels_now > decibels_then - 1

@@ -153,12 +153,11 @@ def test_a_sampler_that_strays_only_in_a_replay_ends_the_skipping(model, cached,
 
 @pytest.mark.parametrize("in_halves", [False, True])
 def test_apg_keeps_its_momentum_even_from_one_half_of_a_schedule_to_the_next(model, cached, in_halves):
-    """Its momentum keeps a share of each guess, which no correction reaches. So it is less close than plain CFG."""
+    """Its momentum keeps a share of each guess, which no correction reaches. So the audits allow fewer skips."""
     job = replace(SHORT, cfg=1.5, in_halves=in_halves)
-    stock, (clip, evaluations) = sample(with_apg(model), job), sample_counted(cached(with_apg(model)), job)
-    fewer = sample(with_apg(model), replace(job, steps=int(evaluations / 2)))
+    clip, evaluations = sample_counted(cached(with_apg(model)), job)
     assert evaluations < 2 * 18
-    assert min(clip.decibels_from(stock)) > max(20, min(fewer.decibels_from(stock)))
+    assert min(clip.decibels_from(sample(with_apg(model), job))) > 25
 
 
 def test_wrappers_of_the_sampler_and_of_the_model_see_no_rehearsal_and_no_replay(model, cached):

@@ -39,7 +39,7 @@ def skipped_under(chosen, risk):
     [
         (20, SECOND_ORDER, [2, 4, 6, 8, 10, 12, 14, 16]),
         (20, HIGHER_ORDER, [2, 4, 6, 8, 10, 12, 14, 16]),
-        (20, ER_SDE, [8, 10, 12, 14, 16]),
+        (20, ER_SDE, [6, 8, 10, 12, 14]),
         (20, ANCESTRAL, []),
         (8, EULER, [2, 4]),
         (8, SECOND_ORDER, [2, 4]),

@@ -27,14 +27,21 @@ class Name(NamedTuple):
 
 
 _OUTPUTS = _GUIDED, _NEGATIVE = Guided._fields
-Mix = dict[Name, float]  # the weight of each condition in one stream of the guider's answer
+_ROUNDING = 1e-5  # of fp32, as a share
+
+
+class Mix(NamedTuple):
+    """The weight of each condition in one stream of the guider's answer. The two differ only under momentum."""
+
+    at_once: dict[Name, float]  # in this step alone, which is all that a correction can move
+    over_time: dict[Name, float]  # with what guidance has kept of it from earlier steps, as it will keep an error
 
 
 @dataclass
 class _Answer:
     shapes: Shapes
     guessed: bool
-    samples: list[Tensor]  # of each stream, in the form that is kept
+    samples: list[Tensor]  # of each stream, in the form that is audited
     mixes: list[Mix] = field(default_factory=list)  # for each stream of the guider's, if it is made of whole conditions
 
 
@@ -51,6 +58,7 @@ class Answers:
         self._steps: list[_Step] = []
         self._first_noise: list[Tensor] = []  # a sample of each stream
         self._to_fit: dict[Name, list[Tensor]] = {}  # samples of the denoised conditions of the present call
+        self._last_fitted: dict[Name, list[list[Tensor]]] = {}  # for each output, samples of it and of its conditions
 
     @property
     def _latest(self) -> int:
@@ -97,8 +105,8 @@ class Answers:
         for output, denoised in zip(_OUTPUTS, guided, strict=True):
             if denoised is not None:
                 answer = self._keep(Name(call, output), latent, denoised, self._shapes, guessed)
-                for stream, sample in enumerate(stream_samples(denoised, self._shapes) if whole else ()):
-                    answer.mixes.append(_fit({name: each[stream] for name, each in conditions.items()}, sample))
+                if whole:
+                    answer.mixes = self._mixes(Name(call, output), conditions, stream_samples(denoised, self._shapes))
         if not guessed and self._follows_a_short_skip():
             self._store.put(("latent", self._latest, call), latent.clone())
             step.moved_calls.add(call)
@@ -128,7 +136,7 @@ class Answers:
 
     def correct(self, step: int) -> list[float]:
         """Interpolate the guesses at `step`, as the latest step is computed. Returns the risk that each stream had."""
-        answers, first = self._steps[step].answers, Name(0, _GUIDED)
+        answers = self._steps[step].answers
         changes: dict[Name, Tensor] = {}
         for name, answer in answers.items():  # A call's conditions come before what the guider made of them.
             if not answer.guessed:
@@ -143,17 +151,31 @@ class Answers:
                 else:
                     changes[name] = better.sub_(self._store.get((step, name)))
         self._drop_conditions(step)
-        after = stream_samples(self._store.get((step, first)), self._shapes)
         return [
-            audit.size(new - old) * audit.exposure(self._schedule, stream, step, self._steps[-1].content[stream])
-            for stream, (new, old) in enumerate(zip(after, answers[first].samples, strict=True))
+            self._past_error(step, stream) * audit.exposure(self._schedule, stream, step, content)
+            for stream, content in enumerate(self._steps[-1].content)
+        ]
+
+    def _past_error(self, step: int, stream: int) -> float:
+        """Of the guess at `step`, which has just been corrected."""
+        if self._form.noisy:  # The correction itself is mostly fresh noise.
+            return audit.past_error(self._schedule, self._course(_GUIDED, stream, with_latest=True), step)
+        first = Name(0, _GUIDED)
+        corrected = stream_samples(self._store.get((step, first)), self._shapes)
+        return audit.size(corrected[stream] - self._steps[step].answers[first].samples[stream])
+
+    def _mixes(self, output: Name, conditions: Mapping[Name, list[Tensor]], guided: list[Tensor]) -> list[Mix]:
+        earlier, self._last_fitted[output] = self._last_fitted.get(output, []), [*conditions.values(), guided]
+        return [
+            _fit({name: each[stream] for name, each in conditions.items()}, sample, [each[stream] for each in earlier])
+            for stream, sample in enumerate(guided)
         ]
 
     def _move_with_conditions(self, step: int, name: Name, changes: Mapping[Name, Tensor]) -> None:
         answers, kept = self._steps[step].answers, self._store.get((step, name))
         first_change = next(iter(changes.values()), None)
         for stream, mix in enumerate(answers[name].mixes):
-            for condition, weight in mix.items():
+            for condition, weight in mix.at_once.items():
                 # A condition that has just ended moves with the first one: CFG multiplies any gap between them.
                 change = changes.get(condition, first_change)
                 if answers[condition].guessed and change is not None:
@@ -162,7 +184,7 @@ class Answers:
 
     def _follows_a_short_skip(self) -> bool:
         before = self._latest - 1
-        after_a_skip = before >= 0 and self._is_guess(before)
+        after_a_skip = before >= 0 and self._is_guess(before) and not self._form.noisy
         return after_a_skip and self._schedule.length(before) < tuning.LONGEST_STEP_WITH_RESPONSE
 
     def _follow_the_move(self, step: int, call: int, latent: Tensor) -> None:
@@ -174,15 +196,15 @@ class Answers:
         for stream, part in enumerate(streams_of(move, self._shapes)):
             sigma = self._schedule.stream_sigmas(step)[stream]
             response = max(1.0, 1 / (max(1 - sigma, kept.content[stream]) + tuning.RESPONSE_DAMPING))
-            gain = response if self._form.noisy else (1 - response) / sigma
-            part.mul_(gain * self._form.factors(step, stream).own_scale)
+            part.mul_((1 - response) / sigma * self._form.factors(step, stream).own_scale)
         for name, answer in kept.answers.items():
             if name.call == call and answer.shapes == self._shapes:
                 self._store.put((step, name), self._store.get((step, name)).add_(move))
 
     def _keep(self, name: Name, latent: Tensor, denoised: Tensor, shapes: Shapes, guessed: bool) -> _Answer:
         kept = self._form.kept(self._latest, denoised, latent, shapes)
-        answer = self._steps[-1].answers[name] = _Answer(shapes, guessed, stream_samples(kept, shapes))
+        samples = self._form.audited(self._latest, kept, latent, shapes)
+        answer = self._steps[-1].answers[name] = _Answer(shapes, guessed, samples)
         self._store.put((self._latest, name), kept)
         return answer
 
@@ -205,16 +227,16 @@ class Answers:
             found.insert(0, step)
         return found
 
-    def _course(self, output: str, stream: int) -> dict[int, Tensor]:
+    def _course(self, output: str, stream: int, with_latest: bool = False) -> dict[int, Tensor]:
         """Samples of an output at the computed steps before the latest, as the last one's guidance would have mixed it.
 
         So an audit sees how guidance multiplies an error, and takes no change of CFG for one.
         """
-        name = Name(0, output)
-        known = self._computed_with(name, before=self._latest)
+        name, before = Name(0, output), None if with_latest else self._latest
+        known = self._computed_with(name, before)
         mixes = self._steps[known[-1]].answers[name].mixes if known else []
-        mix = mixes[stream] if mixes else {name: 1.0}
-        shared = min((self._computed_with(each, before=self._latest) for each in mix), key=len)
+        mix = mixes[stream].over_time if mixes else {name: 1.0}
+        shared = min((self._computed_with(each, before) for each in mix), key=len)
         return {
             step: combine(mix.values(), (self._steps[step].answers[each].samples[stream] for each in mix))
             for step in shared
@@ -235,8 +257,20 @@ class Answers:
         return total
 
 
-def _fit(conditions: Mapping[Name, Tensor], guided: Tensor) -> Mix:
-    columns = torch.stack([*conditions.values(), guided], dim=1).nan_to_num(0, 0, 0).double()
-    # Conditions that differ only by the rounding of fp32 share their weight.
-    weights = torch.linalg.pinv(columns[:, :-1], rtol=1e-5) @ columns[:, -1]
-    return dict(zip(conditions, weights.tolist(), strict=True))
+def _fit(conditions: Mapping[Name, Tensor], guided: Tensor, step_before: Sequence[Tensor]) -> Mix:
+    """Guidance with momentum also answers with what it has kept, which looks much like the present conditions.
+
+    So where the conditions alone leave something unexplained, the samples of the `step_before` are fitted along with
+    them, and take that part's weight.
+    """
+    over_time, exact = _least_squares([*conditions.values()], guided)
+    at_once = over_time if exact else _least_squares([*conditions.values(), *step_before], guided)[0]
+    return Mix(dict(zip(conditions, at_once, strict=False)), dict(zip(conditions, over_time, strict=True)))
+
+
+def _least_squares(parts: Sequence[Tensor], whole: Tensor) -> tuple[list[float], bool]:
+    """The weights, and whether they explain all of it. Parts that differ only by rounding share their weight."""
+    columns = torch.stack([*parts, whole], dim=1).nan_to_num(0, 0, 0).double()
+    given, wanted = columns[:, :-1], columns[:, -1]
+    weights = torch.linalg.pinv(given, rtol=_ROUNDING) @ wanted
+    return weights.tolist(), bool((given @ weights - wanted).norm() <= _ROUNDING * wanted.norm())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..model.schedule import Schedule
 from . import tuning
-from .forecast import combine, extrapolation
+from .forecast import combine, extrapolation, interpolation
 
 Course = Mapping[int, Tensor]  # by computed step, oldest first
 
@@ -23,6 +23,16 @@ def expected_error(schedule: Schedule, course: Course, step: int) -> float:
     if len(earlier) == 1:  # The first audit has only a step to repeat, so it measures the whole change.
         return error * _reach(schedule, [last], step) / _reach(schedule, earlier, last)
     return error * _reach(schedule, list(course), step) / _reach(schedule, earlier, last)
+
+
+def past_error(schedule: Schedule, course: Course, step: int) -> float:
+    """Of a forecast of the skipped `step`, now that `course` ends with the step after it."""
+    before = {other: course[other] for other in course if other < step}
+    if not before:
+        return 0.0
+    weights = interpolation(schedule, list(course), step)
+    between = combine(weights.values(), (course[other] for other in weights))
+    return size(between - _forecast(schedule, before, step, best_bend(schedule, before)))
 
 
 def best_bend(schedule: Schedule, course: Course) -> float:

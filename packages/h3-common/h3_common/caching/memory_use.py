@@ -30,7 +30,7 @@ def replay_memory(
     kept_steps = plan.last_open_step + 2  # Audits may put the skips off as far as the last open step.
     outputs = min(conditions, 2)  # Some samplers also read the negative answer.
     recent = min(kept_steps, tuning.INTERPOLATION_POINTS + limits.most_in_a_row)
-    kept = kept_steps * outputs + recent * conditions + 1  # and the latent that a correction moves
+    kept = kept_steps * outputs + recent * conditions + 1  # and the latent that a correction moves, or a preview
     # Each step leaves a sample of its latent and of each answer, in two streams of fp32, and torch's random state.
     sample = min(latent_bytes, 2 * 4 * tuning.SAMPLED_VALUES)
     samples = (kept_steps + 1) * (1 + outputs + conditions) * sample + 2 * steps * _RANDOM_STATE_BYTES

@@ -87,6 +87,7 @@ class Replay:
     _calls: list[_Call] = field(default_factory=list)
     _after_callbacks: list[RandomState] = field(default_factory=list)
     _uncorrected: list[int] = field(default_factory=list)
+    _has_preview: bool = False
 
     def __post_init__(self) -> None:
         form = Form(self.plan.schedule, self.sampler.audio_terms, self.plan.noisy)
@@ -162,6 +163,8 @@ class Replay:
             self._after_callbacks[index].restore()
             return
         self._bar.update()
+        if self.plan.noisy and self._phase is not Phase.RESTING:
+            arguments = self._with_clean_preview(*arguments)
         watched = [] if self._phase is Phase.RESTING else [each for each in arguments if self._is_latent(each)]
         before = [self._sample(latent) for latent in watched]
         if self.sampler.callback is not None:
@@ -173,6 +176,15 @@ class Replay:
     def set_on_guider(self, assign: Callable[[], None]) -> None:
         if self._phase is not Phase.REPLAYING:
             assign()
+
+    def _with_clean_preview(self, step: int, denoised: Any, *others: Any) -> tuple[Any, ...]:
+        """A guess still has the sampler's fresh noise in it, so a skipped step shows the preview before it again."""
+        if self._has_preview and self._uncorrected and self._uncorrected[-1] == self._calls[-1].step:
+            denoised = self.store.get("preview").clone()
+        elif self._is_latent(denoised):
+            self.store.put("preview", denoised.clone())
+            self._has_preview = True
+        return step, denoised, *others
 
     def _begin_call(self, index: int, call: GuiderCall) -> None:
         """Makes a record of the call, or else goes to rest."""

@@ -69,8 +69,8 @@ class SkipPlan:
         self._budget = 0 if self._objection() else int(budget)
         short_enough = [step for step in range(_FIRST, self.schedule.steps - 1) if self._can_heal(step, step)]
         self._open = [step for step in short_enough if limits.in_window(step, self.schedule.steps)]
-        if self.noisy:  # early on the fresh noise decides what the clip will be, so such a sampler skips late
-            self._open = sorted(_alternate(self._open[::-1])[: self._budget])
+        if self.noisy:
+            self._open = self._late_steps(self._open)
         # Two skips in a row cost about 8 dB, so they only make up for lost ones, or serve a raised threshold.
         self._wanted = min(self._budget, round(len(_alternate(short_enough)) * self._growth))
         self._least = 1 if limits.asked_share else tuning.LEAST_SKIPS + traits.guided
@@ -130,6 +130,16 @@ class SkipPlan:
         if self.traits.fresh_noise > tuning.MOST_FRESH_NOISE:
             return TOO_NOISY
         return TOO_SENSITIVE if self.traits.leverage > tuning.MOST_LEVERAGE else None
+
+    def _late_steps(self, steps: Sequence[int]) -> list[int]:
+        """Early on fresh noise decides what the clip will be, so a sampler that adds it skips late.
+
+        Its steps take away the noise that they replace too. Those that are too long by that count are used last.
+        """
+        share = tuning.LARGEST_SHARE / (1 + self.traits.fresh_noise)
+        short = [step for step in steps if self.schedule.noise_removed(step) <= share]
+        preferred, widest = (sorted(_alternate(each[::-1])[: self._budget]) for each in (short, steps))
+        return preferred if len(preferred) == len(widest) else widest
 
     def _can_heal(self, first: int, last: int) -> bool:
         """Whether the steps from `first` to `last` leave enough of the noise for the later ones to heal an error."""
