@@ -29,17 +29,11 @@ MUST_GAIN = {("euler, simple", 8, miniature.HELD_OUT): 8 / 6.5, ("euler, CFG 3",
 @pytest.mark.parametrize(("set_up", "steps", "name"), [*CELLS, *MUST_GAIN])
 def test_no_cache_is_behind_fewer_steps(shown, set_up, steps, name):
     clips = sweep.clips_of(weights.load(miniature.checkpoint(name)), sweep.CLIPS, **sweep.SET_UPS[set_up])
-    gains = {}
     for cache in CACHES:
         contest = clips.contest(partial(wired, names=[cache]), steps)
         assert contest.lead >= -TOLERATED_LOSS
         assert contest.changed or "No step was skipped" in shown[-1]
-        assert contest.cost <= steps
-        gains[cache] = steps / contest.cost
-    short = [cache for cache, gain in gains.items() if gain < MUST_GAIN.get((set_up, steps, name), 1)]
-    if (set_up, steps, short) == ("euler, CFG 3", 12, ["block cache"]):
-        pytest.xfail(f"H3 Block Cache gains {gains['block cache']:.2f}×, as the audits refuse one of the two clips")
-    assert short == []
+        assert steps / contest.cost >= MUST_GAIN.get((set_up, steps, name), 1)
 
 
 @pytest.mark.parametrize("cache", CACHES)

@@ -16,7 +16,8 @@ class Profile:
     limits: SkipLimits
 
 
-STANDARD = Profile("standard", None, SkipLimits(window=(0.1, 1.0)))
+# Two in a row only make up for a skip that an audit has refused.
+STANDARD = Profile("standard", None, SkipLimits(window=(0.1, 1.0), most_in_a_row=2))
 # No skip in 4 steps has measured better than simply sampling 3, so only this profile, chosen by name, takes one.
 FOUR_STEP = Profile("4-step LoRA", 4, SkipLimits(most_skips=1, asked_share=tuning.FOUR_STEP_SHARE))
 EIGHT_STEP = Profile("8-step LoRA", 8, SkipLimits(most_skips=2))

@@ -26,19 +26,21 @@ class SpanSkipper(Skipper, Layer):
 
     def __init__(self, schedule: Schedule, depth: int, store: Store) -> None:
         self.span = span.widest(depth)
-        self._schedule, self._step = schedule, -1
+        self._schedule, self._step, self._last_computed = schedule, -1, -1
         self._conditions = Conditions(lambda name: SpanResiduals(name, store), SpanResiduals.drop)
         self._learning = self._guessing = False
 
     def objection(self, step: int) -> Verdict | None:
         states = self._conditions.states()
-        if not states or not all(residuals.steps[-1:] == [step - 1] for residuals in states):
+        if not states or not all(residuals.steps[-1:] == [self._last_computed] for residuals in states):
             return TOO_EARLY
         drift = self.agree(max(residuals.drift for residuals in states))
         return None if drift <= tuning.MOST_DRIFT else UNSTABLE._replace(figures=f"drift {drift:.2f}")
 
     def begin_step(self, schedule: Schedule, step: int, verdict: Verdict, later_skips: int) -> None:
         self._schedule, self._step, self._learning = schedule, step, not verdict.skip and later_skips > 0
+        if not verdict.skip:
+            self._last_computed = step
         self._conditions.begin_step()
 
     def guess(self, call: ConditionsCall, forecast: Callable[[], list[Tensor]]) -> list[Tensor]:
