@@ -53,6 +53,14 @@ def test_of_two_caches_the_one_that_saves_more_runs_and_the_other_says_so(model,
     assert evaluations < sample_counted(wired(model, ["block cache"]), job)[1] < steps
 
 
+@pytest.mark.parametrize("order", [CACHES, CACHES[::-1]])
+def test_at_six_steps_two_caches_cost_and_give_what_stock_does(model, order):
+    job = replace(JOB, steps=6)
+    together, evaluations = sample_counted(wired(model, order), job)
+    assert evaluations == 6
+    assert together.equals(sample(model, job))
+
+
 def test_a_cache_that_can_skip_nothing_yields_to_the_other(model):
     job = replace(JOB, steps=10)
     idle = host.pack_node("h3-cache", "H3PacksCache").execute(model, start_percent=0.95, end_percent=1.0).result[0]

@@ -32,10 +32,10 @@ def euler_with(noise):
     return KSAMPLER(function)
 
 
-def with_apg(model):
+def with_apg(model, momentum=0.8):
     from comfy_extras.nodes_apg import APG
 
-    return APG.execute(model, 0.5, 0.0, 0.8).result[0]
+    return APG.execute(model, 0.5, 0.0, momentum).result[0]
 
 
 def test_callbacks_and_the_console_bar_see_each_step_once_and_in_order(model, cached, shown, capsys):
@@ -153,11 +153,22 @@ def test_a_sampler_that_strays_only_in_a_replay_ends_the_skipping(model, cached,
 
 @pytest.mark.parametrize("in_halves", [False, True])
 def test_apg_keeps_its_momentum_even_from_one_half_of_a_schedule_to_the_next(model, cached, in_halves):
-    """Its momentum keeps a share of each guess, which no correction reaches. So the audits allow fewer skips."""
     job = replace(SHORT, cfg=1.5, in_halves=in_halves)
     clip, evaluations = sample_counted(cached(with_apg(model)), job)
     assert evaluations < 2 * 18
     assert min(clip.decibels_from(sample(with_apg(model), job))) > 25
+
+
+KEEPS_GUESSES = pytest.mark.xfail(
+    strict=True, reason="momentum keeps a share of each guess, which no correction reaches, so audits refuse more skips"
+)
+
+
+@pytest.mark.parametrize("in_halves", [False, True])
+@pytest.mark.parametrize("momentum", [0.0, -0.5, pytest.param(0.8, marks=KEEPS_GUESSES)])
+def test_under_apg_six_steps_of_twenty_are_skipped(model, cached, momentum, in_halves):
+    job = replace(SHORT, cfg=1.5, in_halves=in_halves)
+    assert sample_counted(cached(with_apg(model, momentum)), job)[1] <= 2 * 14
 
 
 def test_wrappers_of_the_sampler_and_of_the_model_see_no_rehearsal_and_no_replay(model, cached):
