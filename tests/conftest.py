@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from h3_common.memory import footprint
-from h3_common.memory.sizes import Sizes
+from h3_common.memory.demand import Demand
 from h3_common.memory.tuning import ALLOWANCE
 from h3_kit import ROOT, miniature
 from h3_kit.demo.serve import miniature_templates, templates
@@ -38,7 +38,7 @@ def skipped_call(model):
 
     def count(report, held):
         rows = {"rows": report["rows"], **{kind: report["prediction"][f"{kind}_rows"] for kind in ("text", "audio")}}
-        sizes = replace(Sizes.for_model(model, model.model_options), **rows)
+        sizes = replace(Demand.of(model, model.model_options).sizes, **rows)
         return math.ceil(ALLOWANCE * (footprint.lasting_bytes(sizes) - footprint.timestep_bytes(sizes) + held))
 
     return count

@@ -12,10 +12,10 @@ from h3_common.host.blocks import takes_attention
 from h3_common.host.footprint import clones_v, frees_embedding
 from h3_common.memory.budget import Scenario
 from h3_common.memory.clip import Clip
+from h3_common.memory.demand import Demand
 from h3_common.memory.footprint import dead_embedding_bytes
 from h3_common.memory.limits import ANY_KERNEL, Limit
 from h3_common.memory.offload import PinnedOffload
-from h3_common.memory.sizes import Sizes
 from h3_common.memory.storage import Store
 from h3_common.node.report import Reporter
 from h3_common.run.patch import patch_model
@@ -42,7 +42,7 @@ def test_whether_the_embedding_is_freed_is_found_by_what_the_model_does(monkeypa
     state = torch.random.get_rng_state()
     assert frees_embedding() == freed
     assert torch.random.get_rng_state().equal(state)
-    sizes = replace(Sizes.for_model(model, model.model_options), rows=100)
+    sizes = replace(Demand.of(model, model.model_options).sizes, rows=100)
     assert dead_embedding_bytes(sizes) == (0 if freed else sizes.width_bytes)
 
 
@@ -69,7 +69,7 @@ def test_any_pack_may_declare_its_attention_workspace(model):
         return 12_345
 
     patched = patch_model(model, "h3-other", Reporter("Other"), lambda _: nullcontext(), attention_workspace=workspace)
-    assert Sizes.for_model(patched, patched.model_options).workspace is workspace
+    assert Demand.of(patched, patched.model_options).sizes.workspace is workspace
 
 
 def test_the_image_model_is_planned_as_a_clip_without_sound(model, monkeypatch):

@@ -10,8 +10,8 @@ import pytest
 import torch
 from comfy.weight_adapter.bypass import BypassForwardHook
 
+from h3_common.memory.demand import Demand
 from h3_common.memory.plan import plan_for
-from h3_common.memory.sizes import Sizes
 from h3_common.node.report import Reporter
 from h3_common.run.patch import patch_model
 from h3_kit import foreign, host, quantised, weights
@@ -24,7 +24,7 @@ JOB = Job(steps=1, shape=Shape(3, 26, 34, 20), conditions=references())
 
 
 def sizes(model):
-    return Sizes.for_model(model, model.model_options)
+    return Demand.of(model, model.model_options).sizes
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from comfy.ldm.modules import attention
 from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_custom_sampler import DualModelGuider
 
-from h3_common.memory.sizes import Sizes
+from h3_common.memory.demand import Demand
 from h3_common.model.attention import SPARSE_FROM_ROWS
 from h3_kit import codecs, foreign, real_size, sampling
 from h3_kit.advice import node_class
@@ -367,7 +367,7 @@ def test_sparse_attention_is_advised_from_the_length_at_which_it_acts():
 def test_the_hosts_sparse_node_is_no_control_network_builds_no_whole_qkv_and_stays(real, shown):
     sparse = with_sparse_node(real)
     with card(6):
-        sizes = Sizes.for_model(sparse, sparse.model_options)
+        sizes = Demand.of(sparse, sparse.model_options).sizes
         lean, dense = (plan(in_mode(each, "low_vram"), TEN_SECONDS) for each in (sparse, foreign.own_attention(real)))
     assert (sizes.control, sizes.held, sizes.sparse) == (0, 0, 1)
     assert lean["predicted_activation_bytes"] < 0.85 * dense["predicted_activation_bytes"]

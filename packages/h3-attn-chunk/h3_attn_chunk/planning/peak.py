@@ -10,6 +10,7 @@ from .._common.host.layouts import DECODED_AT_ONCE, W4A8
 from .._common.memory import footprint as stock
 from .._common.memory.attention import FP32
 from .._common.memory.limits import even_spans
+from .._common.memory.patches import PROJECTIONS
 from .._common.memory.projection import is_eager, module_bytes, projection_bytes
 from .._common.memory.sizes import Sizes
 from .._common.memory.tuning import MERGING_COPIES
@@ -18,7 +19,6 @@ from ..tuning import CHECK_ROWS, DEFAULT_TOKENS
 from .costs import Cost, of_patches
 from .cuts import Cuts, HeadCuts, cut
 
-_PROJECTIONS = ("qkv_proj", "out_proj", "fc1", "fc2")
 _DECODING_BYTES = 24  # a value, in kitchen's plain W4A8 decoder: int32 codes, an int64 index and two fp32 copies
 
 
@@ -27,7 +27,7 @@ def peak_bytes(s: Sizes, mode: str, chunk_tokens: int = DEFAULT_TOKENS, costs: C
     """The most that one model call holds at once, beyond weights and inputs. `costs` adds to those that `s` shows."""
     costs |= of_patches(s)
     if Cost.WRAPPED in costs:  # it is taken to hold as much as a bypass adapter does
-        s = replace(s, bypassed=_PROJECTIONS)
+        s = replace(s, bypassed=PROJECTIONS)
     merging = MERGING_COPIES * FP32 * max(3 * s.inner, 2 * s.ffn) * s.hidden * (Cost.MERGED_WEIGHTS in costs)
     if mode == NORMAL:
         block, chunk = _whole_block(s, chunk_tokens) + merging, s.rows

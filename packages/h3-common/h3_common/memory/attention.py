@@ -2,8 +2,19 @@
 
 import math
 
+import torch
+
+from .. import host
+
 FUSED_KERNEL, SUB_QUADRATIC, WHOLE_MATRIX = 0, 1, 2  # how a kernel builds the score matrix: the first never does
 FP32 = 4  # bytes
+
+
+def kernel_in_force(device: torch.device) -> int:
+    """The kind of the host's chosen attention."""
+    if host.attention.attention_is_sub_quadratic():
+        return SUB_QUADRATIC
+    return WHOLE_MATRIX if host.attention.attention_builds_scores(device) else FUSED_KERNEL
 
 
 def kernel_workspace(

@@ -59,7 +59,7 @@ class Card:
         )
 
     @classmethod
-    def for_sampling(cls, model: Any, others: Sequence[Any] = ()) -> "Card":
+    def for_sampling(cls, model: Any, others: Sequence[Any]) -> "Card":
         net = model.model.diffusion_model
 
         def host_estimate(clip: Clip) -> float:

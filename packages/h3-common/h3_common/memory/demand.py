@@ -50,9 +50,7 @@ class Demand:
     may_be_split: bool = False  # whether another pack stands where it could hand the model the clip in parts
 
     @classmethod
-    def of(cls, model: Any, model_options: dict[str, Any] | None = None) -> "Demand":
-        """`model_options` are those of a run, and by default the model's own."""
-        model_options = model_options or model.model_options
+    def of(cls, model: Any, model_options: dict[str, Any]) -> "Demand":
         packs = declared(model_options).values()
         patches, merged = Patches.of(model, model_options), merged_weights(model)
         sizes = Sizes.patched(model, patches)
@@ -62,7 +60,7 @@ class Demand:
         originals = sum(weight.nbytes for weight in merged) if model.load_device == model.offload_device else 0
         largest = max(map(Tensor.numel, merged), default=0)
         merging = tuning.MERGING_COPIES * (FP32 if sizes.on_cpu else sizes.itemsize) * largest
-        if packed := bool(merged) and any(True for _ in packed_weights(model)):
+        if packed := bool(merged and packed_weights(model)):
             # A packed weight does not tell its size. It is unpacked, and then merged in fp32.
             merging = (1 + tuning.MERGING_COPIES) * FP32 * sizes.hidden * max(3 * sizes.inner, 2 * sizes.ffn)
         around = keyed_wrappers(model, "outer_sample", "sampler_sample", "predict_noise")
@@ -106,10 +104,11 @@ class Demand:
         def listed(sizes: Sizes) -> list[Way]:
             return self.ways(free_bytes=free, **vars(sizes)) if self.ways else [stock_way(sizes)]
 
-        ways = listed(self.sized(clip))
+        sizes = self.sized(clip)
+        ways = listed(sizes)
         # The sizes join a control network's way of running with the hungriest format, but the networks take turns.
         turns = [
-            {(way["mode"], way["chunk_tokens"]): way["peak_bytes"] for way in listed(replace(self.sized(clip), **turn))}
+            {(way["mode"], way["chunk_tokens"]): way["peak_bytes"] for way in listed(replace(sizes, **turn))}
             for turn in self.networks
         ]
         for way in ways if turns else ():

@@ -107,11 +107,11 @@ def mlp_bytes(s: Sizes, rows: int) -> float:
     return max(module_bytes(s, rows, "fc1"), 3 * rows * s.ffn * s.itemsize + module_bytes(s, rows, "fc2"))
 
 
-def down_bytes(s: Sizes, rows: int, cast: bool = True) -> float:
+def down_bytes(s: Sizes, rows: int) -> float:
     """fc1's output, its activation and fc2. Kitchen's int8 kernel applies the activation as it quantises."""
     # The eager kernel computes the activation, but lets go of it once it has a rotated copy.
     activation = 0 if s.layout == INT8 and (s.rotated or not is_eager(s)) else s.ffn
-    return rows * (2 * s.ffn + activation) * s.itemsize + projection_bytes(s, rows, s.ffn, s.hidden, cast)
+    return rows * (2 * s.ffn + activation) * s.itemsize + projection_bytes(s, rows, s.ffn, s.hidden)
 
 
 def attention_bytes(s: Sizes, heads: int, queries: int) -> float:

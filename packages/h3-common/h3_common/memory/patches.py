@@ -6,26 +6,20 @@ from typing import Any, NamedTuple
 from ..host import layouts
 from ..host import patches as found
 from ..host.attention import replaced_attention
-from ..model.attention import OVERRIDE_SLOT, owner
+from ..model.attention import OVERRIDE_SLOT, attention_of, owner
 from ..run.declarations import Declaration, declared
 
-_PROJECTIONS = tuple(name for names in found.PROJECTIONS.values() for name in names)
+PROJECTIONS = tuple(name for names in found.PROJECTIONS.values() for name in names)
 
 
 class Patches(NamedTuple):
-    bypassed: tuple[str, ...]  # the projections that carry an adapter, or whose forward is replaced
-    plain_bypass: bool  # whether all of those are LoRAs
-    bypass_rank: int
+    sizes: dict[str, Any]  # the fields of `Sizes` that follow from them alone
     adapter_bytes: int
-    own_attention: bool
-    own_mlp: bool
-    own_block: bool
     control_blocks: tuple[Any, ...]  # blocks beside the model's, which replacements in the slots hold
     in_slots: bool  # whether any block has a replacement in its slot, other than the host's sparse attention
     foreign_override: bool
     strict: Declaration | None  # of the pack that declares the workspace of the override in the slot
     uncounted: tuple[str, ...]
-    sparse: bool  # whether the only attention of its own is the host's sparse one
     owners: dict[str, str]  # who has replaced each kind of part, as in `host.patches.replaced_parts`
 
     @classmethod
@@ -46,28 +40,35 @@ class Patches(NamedTuple):
         uncounted += ["the workspace of ComfyUI's sparse attention"] * sparse
         if not (strict or override or "attn" in parts) and found.has_own_kernel(model):
             uncounted.append("the workspace of the attention kernel")
+        controls = tuple(module for module in held if hasattr(module, "attn") and id(module) not in names)
+        gated = getattr(attention_of(net), "to_gate_compress", None) is not None
+        sizes = {
+            "bypassed": tuple(name for name in PROJECTIONS if injections or name in adapted),
+            "plain_bypass": int(not (injections or odd_adapters or set(parts) & set(PROJECTIONS))),
+            "bypass_rank": max((adapter.rank or 0 for adapter in adapters), default=0),
+            "own_attention": int("attn" in parts or any(names.get(id(module)) == "attn" for module in held)),
+            "own_mlp": int("mlp" in parts),
+            "own_block": int(bool("block" in parts or found.replaced_forward(model))),
+            "control": int(bool(controls)),
+            "held": int(bool(controls)),
+            "sparse": 1 + gated if sparse and "attn" not in parts else 0,
+        }
         return cls(
-            bypassed=tuple(name for name in _PROJECTIONS if injections or name in adapted),
-            plain_bypass=not (injections or odd_adapters or set(parts) & set(_PROJECTIONS)),
-            bypass_rank=max((adapter.rank or 0 for adapter in adapters), default=0),
+            sizes,
             adapter_bytes=sum(adapter.weight_bytes for adapter in adapters),
-            own_attention="attn" in parts or any(names.get(id(module)) == "attn" for module in held),
-            own_mlp="mlp" in parts,
-            own_block=bool("block" in parts or found.replaced_forward(model)),
-            control_blocks=tuple(module for module in held if hasattr(module, "attn") and id(module) not in names),
+            control_blocks=controls,
             in_slots=bool(slots),
             foreign_override=override is not None,
             strict=strict,
             uncounted=tuple(dict.fromkeys(uncounted)),
-            sparse=sparse and "attn" not in parts,
             owners={kind: owner(patch) for kind, patch in parts.items()},
         )
 
 
-def packed_weights(model: Any) -> Iterator[Any]:
+def packed_weights(model: Any) -> list[Any]:
     """The blocks' weights in a format that is not kitchen's, such as GGUF."""
     weights = model.get_model_object("diffusion_model").blocks.parameters()
-    return (weight for weight in weights if not weight.is_floating_point() and not layouts.layout_name(weight))
+    return [weight for weight in weights if not weight.is_floating_point() and not layouts.layout_name(weight)]
 
 
 def _foreign_override(model: Any, model_options: dict[str, Any]) -> Any | None:

@@ -31,9 +31,8 @@ def module_bytes(s: Sizes, rows: int, name: str) -> float:
     return max(bare, adapted + others * (not s.plain_bypass))
 
 
-def projection_bytes(s: Sizes, rows: int, inputs: int, outputs: int, cast: bool = True) -> float:
-    """Without `cast`, the caller holds the weight's copy and counts it."""
-    weight = inputs * outputs * s.cast * cast
+def projection_bytes(s: Sizes, rows: int, inputs: int, outputs: int) -> float:
+    weight = inputs * outputs * s.cast
     if is_eager(s) and s.int8:
         return weight + _eager_int8(s, rows, inputs, outputs)
     quantised_input = bool(s.int8 or (s.layout and not s.dequantised))

@@ -9,10 +9,10 @@ import torch
 
 from .. import host
 from ..host.footprint import clones_v, frees_embedding
-from ..host.layouts import INT8, W4A4, W4A8
+from ..host.layouts import INT8, W4A4, W4A8, layout_name
 from ..model.attention import attention_of
 from ..model.detect import compute_dtype
-from .attention import FUSED_KERNEL, SUB_QUADRATIC, WHOLE_MATRIX
+from .attention import FUSED_KERNEL, SUB_QUADRATIC, kernel_in_force
 from .limits import stock_addressable
 from .patches import Patches
 
@@ -55,9 +55,9 @@ class Sizes:
     # Quantised weights.
     layout: str = ""  # kitchen's name of their format
     rotated: int = 0  # 1: a projection rotates its input before it quantises it
-    # Other packs' patches: see `Patches`.
-    bypassed: tuple[str, ...] = ()
-    plain_bypass: int = 1
+    # Other packs' patches.
+    bypassed: tuple[str, ...] = ()  # the projections that carry an adapter, or whose forward is replaced
+    plain_bypass: int = 1  # whether all of those are LoRAs
     bypass_rank: int = 0
     own_attention: int = 0
     own_mlp: int = 0
@@ -79,8 +79,7 @@ class Sizes:
         # By their attributes, because another pack may have wrapped or replaced a block. The refiner has its widths.
         attn = attention_of(net)
         downs = _down_projections(net.blocks) or _down_projections(net.token_refiner)
-        unfused = host.attention.attention_builds_scores(device)
-        kernel = SUB_QUADRATIC if host.attention.attention_is_sub_quadratic() else WHOLE_MATRIX
+        scores = kernel_in_force(device)
         return cls(
             rows=rows,
             hidden=net.hidden_size,
@@ -98,21 +97,17 @@ class Sizes:
             clones_v=int(clones_v()),
             frees_embedding=int(frees_embedding()),
             rescales_audio=int(host.model.rescales_audio()),
-            scores=kernel if unfused else FUSED_KERNEL,
-            score_room=host.memory.free_memory(device) if unfused else cls.score_room,
+            scores=scores,
+            score_room=host.memory.free_memory(device) if scores else cls.score_room,
             **_hungriest_format(downs, dtype),
         )
 
     @classmethod
-    def for_model(cls, model: Any, model_options: dict[str, Any]) -> "Sizes":
-        """Of a MODEL as it is patched, and of no rows yet."""
-        return cls.patched(model, Patches.of(model, model_options))
-
-    @classmethod
     def patched(cls, model: Any, patches: Patches) -> "Sizes":
+        """Of a MODEL with these patches, and of no rows yet."""
         net, dtype = model.get_model_object("diffusion_model"), compute_dtype(model)
-        sizes = cls.of(net, 0, dtype, model.load_device)
-        if controls := [down for block in patches.control_blocks for down in _down_projections(block)]:
+        sizes = replace(cls.of(net, 0, dtype, model.load_device), **patches.sizes)
+        if controls := _down_projections(*patches.control_blocks):
             sizes = replace(sizes, **_hungriest_format([*_down_projections(net.blocks), *controls], dtype))
         if patches.strict is not None:
             sizes = replace(sizes, override=FUSED, workspace=patches.strict.get("attention_workspace"))
@@ -121,18 +116,7 @@ class Sizes:
                 sizes = replace(sizes, override=UNKNOWN, scores=sizes.scores or SUB_QUADRATIC, score_room=room)
         elif patches.foreign_override:
             sizes = replace(sizes, override=UNKNOWN)
-        return replace(
-            sizes,
-            bypassed=patches.bypassed,
-            plain_bypass=int(patches.plain_bypass),
-            bypass_rank=patches.bypass_rank,
-            own_attention=int(patches.own_attention),
-            own_mlp=int(patches.own_mlp),
-            own_block=int(patches.own_block),
-            control=int(bool(patches.control_blocks)),
-            held=int(bool(patches.control_blocks)),
-            sparse=patches.sparse * (1 + (getattr(attention_of(net), "to_gate_compress", None) is not None)),
-        )
+        return sizes
 
     @property
     def inner(self) -> int:
@@ -156,7 +140,7 @@ class Sizes:
 def network_formats(model: Any, patches: Patches) -> tuple[dict[str, Any], ...]:
     """The fields of `Sizes` that are the model's own and a control network's own, where their formats differ."""
     blocks = model.get_model_object("diffusion_model").blocks
-    downs = _down_projections(blocks), [down for block in patches.control_blocks for down in _down_projections(block)]
+    downs = _down_projections(blocks), _down_projections(*patches.control_blocks)
     if not all(downs):
         return ()
     own, control = (_hungriest_format(each, compute_dtype(model)) for each in downs)
@@ -169,13 +153,14 @@ def refiner_format(model: Any) -> dict[str, Any]:
     return _hungriest_format(downs, compute_dtype(model)) if downs else {}
 
 
-def _down_projections(blocks: Any) -> list[Any]:
-    return [part.fc2 for part in blocks.modules() if hasattr(getattr(part, "fc2", None), "in_features")]
+def _down_projections(*modules: Any) -> list[Any]:
+    parts = (part for module in modules for part in module.modules())
+    return [part.fc2 for part in parts if hasattr(getattr(part, "fc2", None), "in_features")]
 
 
 def _weight_format(linear: Any, dtype: torch.dtype) -> dict[str, Any]:
     weight = linear.weight
-    layout, params = getattr(weight, "_layout_cls", ""), getattr(weight, "_params", None)
+    layout, params = layout_name(weight) or "", getattr(weight, "_params", None)
     emulated = getattr(linear, "_full_precision_mm", True) or getattr(params, "correction", None) is not None
     # Even where the other int8 projections are dequantised, the host gives fc2 to the int8 kernel.
     int8 = layout == INT8 or (layout == W4A8 and not emulated)

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._common import host
-from .._common.host import codecs
-from .._common.memory.attention import FP32, FUSED_KERNEL, SUB_QUADRATIC, WHOLE_MATRIX, kernel_workspace
+from .._common.host import codecs, layouts
+from .._common.memory.attention import FP32, kernel_in_force, kernel_workspace
 from .._common.memory.clip import CHANNELS, frames_of
 from .._common.memory.tuning import ALLOWANCE
 from ..tuning import AUDIO_DECODER_CHANNELS
@@ -105,7 +104,9 @@ def _transformer(vae: Any, patches: int, tile: int) -> float:
     block, rows = decoder.transformer_blocks[0], patches + 1 + decoder.num_register_tokens
     heads, head_dim, inner = block.attn.heads, block.attn.dim_head, block.ff.w2.in_features
     width = rows * heads * head_dim * itemsize
-    workspace = _attention_workspace(vae.device, heads, rows, head_dim, itemsize)
+    call = {"heads": heads, "queries": rows, "keys": rows, "head_dim": head_dim, "itemsize": itemsize}
+    call |= {"on_cpu": int(vae.device.type == "cpu"), "threads": torch.get_num_threads()}
+    workspace = kernel_workspace(kernel_in_force(vae.device), **call)
     # The hidden state and its norm, with qkv, the normed q and k and their rotation, or with the gated MLP.
     attending = 7 * width + max(3 * width, width + workspace)
     feeding = 3 * width + 3 * rows * inner * itemsize
@@ -138,7 +139,7 @@ def text_encoding(encoder: Any, rows: int, patches: int, device: torch.device) -
     hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
     # The embeddings, a layer's input, sum and norm, three more embeddings of pictures, the mask and the rotation table.
     lasting = rows * ((4 + 3 * bool(patches)) * hidden + rows + 2 * config.head_dim)
-    quantised = any(hasattr(weight, "_layout_cls") for weight in language.layers[0].parameters())
+    quantised = any(map(layouts.layout_name, language.layers[0].parameters()))
     copies = 3 if quantised else 1  # dequantising goes by way of two more
     feeding = 2 * rows * inner + max(rows * inner, copies * hidden * inner)
     attending = 5 * rows * heads * config.head_dim + 2 * heads * rows**2 * scored
@@ -149,10 +150,3 @@ def text_encoding(encoder: Any, rows: int, patches: int, device: torch.device) -
 def by_the_host(estimate: float, ram: int, device: torch.device) -> Load:
     """For what runs in convolution libraries, whose workspace only the host's own estimate knows."""
     return Load(int(estimate) + ram) if device.type == "cpu" else Load(int(estimate), ram)
-
-
-def _attention_workspace(device: torch.device, heads: int, rows: int, head_dim: int, itemsize: int) -> int:
-    unfused = SUB_QUADRATIC if host.attention.attention_is_sub_quadratic() else WHOLE_MATRIX
-    kind = unfused if host.attention.attention_builds_scores(device) else FUSED_KERNEL
-    call = {"heads": heads, "queries": rows, "keys": rows, "head_dim": head_dim, "itemsize": itemsize}
-    return kernel_workspace(kind, **call, on_cpu=int(device.type == "cpu"), threads=torch.get_num_threads())
