@@ -306,9 +306,9 @@ TEMPLATES = [
         _usual(
             _note(
                 "Fit the clip to your card",
-                "**H3 Fit** takes the fastest settings that fit, when the run starts. A clip that cannot fit stops "
-                "before the first step, and the node names the longest that would.\n\nWith the h3-attn-chunk pack "
-                "installed, much longer clips fit.",
+                "**H3 Fit** takes the fastest settings that fit, when the run starts, and leaner ones if it runs out "
+                "of memory. It stops early only if the clip cannot fit, and then names the longest that would.\n\n"
+                "With the h3-attn-chunk pack installed, much longer clips fit.",
             ),
             [_patch(_FIT, "unet", _BARS)],
             _LARGE,
@@ -387,8 +387,8 @@ TEMPLATES = [
         _usual(
             _note(
                 "15 seconds at 1344×768 on 16 GB",
-                "Needs h3-residency, h3-attn-chunk and h3-cache. **H3 Fit** takes the fastest settings that fit. If "
-                "none does, it stops before the first step and names the longest clip that would.",
+                "Needs h3-residency, h3-attn-chunk and h3-cache. **H3 Fit** takes the fastest settings that fit. It "
+                "stops early only if the clip cannot fit, and then names the longest that would.",
             ),
             [_patch(_CACHE, "unet"), _patch(_FIT, _CACHE, _BARS)],
             _LONG,
