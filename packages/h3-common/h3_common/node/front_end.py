@@ -10,7 +10,7 @@ from .. import host
 
 # It rises with each release that changes the scripts or their routes, because the newest of the installed packs serves
 # them for all. Packs of release 0.1.0 serve theirs under the same name, and only if it is not taken.
-VERSION = 3
+VERSION = 4
 _SCRIPTS = "h3-packs-summary"
 _MOST_SUMMARIES = 1000  # a few hundred bytes each
 

@@ -4,8 +4,7 @@ import { app } from "../../scripts/app.js";
 import { DETAIL_FONT, draw, element, HEADLINE_FONT, LINE_HEIGHT, parse, wrappedCount } from "./lines.js";
 import { pushDown, roomFor } from "./room.js";
 
-// The front end writes texts to the widget of this name, and adds its own only where there is none.
-const NAME = "$$node-text-preview";
+// Also the widget's name. The front end removes its own "$$node-text-preview" whenever a job ends.
 const TYPE = "h3-packs-summary";
 const WAITING = "The summary appears here after a run.";
 const EARLIER = "From an earlier run:";
@@ -172,7 +171,7 @@ export function addBox(node) {
   chain(node, "onAdded", () => (box.added = true));
   // Growing for a text is not an edit. If it were saved, each Ctrl+Z would undo only that, and the node would regrow.
   chain(node, "onSerialize", (saved) => (saved.size[1] = box.ownHeight(saved.size[1])));
-  const widget = node.addDOMWidget(NAME, TYPE, box.element, {
+  const widget = node.addDOMWidget(TYPE, TYPE, box.element, {
     serialize: false,
     hideOnZoom: false,
     hideInPanel: true,
