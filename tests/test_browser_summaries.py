@@ -1,4 +1,4 @@
-"""In Chromium: a summary is current only for the graph that made it, with classic and Vue nodes, and old packs."""
+"""In Chromium: a summary is current only for the graph that made it, with classic and Vue nodes."""
 
 import itertools
 import json
@@ -11,8 +11,6 @@ import pytest
 from playwright.sync_api import expect
 
 from h3_kit import browser
-from h3_kit.demo.serve import templates
-from h3_kit.server import running
 from h3_kit.workflows.shrink import shrink_workflow
 from h3_kit.workflows.usual import Size
 
@@ -21,7 +19,6 @@ CACHE, COMPARE, STRICT = "H3PacksCache", "H3PacksCacheCompare", "H3PacksStrictAt
 EARLIER = "From an earlier run"
 RECEIPT = re.compile(r"fingerprint [0-9a-f]{12}", re.IGNORECASE)
 BLOCK_CACHE = "H3PacksBlockCache"
-BESIDE_OLD_PACKS = "beside old packs"  # h3-cache is today's, h3-block-cache of 0.2.0 and h3-strict-backend of 0.1.0
 SEEDS = itertools.count(400)
 expect.set_options(timeout=30_000)
 
@@ -33,7 +30,6 @@ def set_ups(*names):
 # Each list starts as the one before, so that pytest opens each set-up only once.
 classic = set_ups("classic")
 both_kinds_of_node = set_ups("classic", "vue")
-everywhere = set_ups("classic", "vue", BESIDE_OLD_PACKS)
 
 
 @pytest.fixture(scope="module")
@@ -42,16 +38,7 @@ def set_up(request, tmp_path_factory):
     if browser.chromium() is None:
         pytest.skip("needs Chromium on PATH")
     with ExitStack() as stack:
-        if request.param == BESIDE_OLD_PACKS:
-            folder = tmp_path_factory.mktemp("mixed")
-            old = [
-                request.getfixturevalue("first_release") / "packages/h3-strict-backend",
-                request.getfixturevalue("second_release") / "packages/h3-block-cache",
-            ]
-            absent = [templates(folder / name, {}) for name in ("h3-attn-chunk", "h3-residency")]
-            server = stack.enter_context(running(folder / "server.log", [], [*old, *absent, FIXTURES / "faults.py"]))
-        else:
-            server = request.getfixturevalue("comfyui")
+        server = request.getfixturevalue("comfyui")
         front_end = stack.enter_context(browser.front_end(server))
         settings = {"Comfy.VueNodes.Enabled": request.param == "vue", "Comfy.Workflow.Persist": True}
         server.request("/settings", settings).raise_for_status()
@@ -123,7 +110,7 @@ def undo(ui):
         ui.page.keyboard.press("Control+z")
 
 
-@everywhere
+@both_kinds_of_node
 def test_a_bypassed_node_marks_its_summary_as_an_earlier_one(ui):
     ui.open(saved("h3-strict-backend"))
     assert ui.run() == "success"
@@ -210,7 +197,7 @@ def test_a_cancelled_comparison_marks_the_old_report(ui, server):
 
 
 @pytest.mark.parametrize(("name", "node_type"), [("h3-block-cache", BLOCK_CACHE), ("h3-cache-compare", COMPARE)])
-@everywhere
+@both_kinds_of_node
 def test_a_summary_reaches_its_own_tab_while_another_is_open(ui, server, name, node_type):
     """The nodes of both tabs have the same ids."""
     ui.open(saved(name), f"idle {name}")
@@ -243,7 +230,7 @@ def test_another_packs_node_of_the_same_id_gets_no_summary(ui, server):
     assert ui.edit("H3TestPause", "node => node.widgets?.length ?? 0") == 0
 
 
-@everywhere
+@both_kinds_of_node
 def test_summaries_outlast_an_undo_a_change_of_tabs_a_reload_and_a_reused_result(ui):
     ui.open(saved("h3-cache"), "other")
     ui.open(saved("h3-block-cache"), "kept")

@@ -1,11 +1,8 @@
-"""H3 Fit and the planner under the real server, and beside the first release of h3-attn-chunk."""
+"""H3 Fit and the planner under the real server."""
 
 import json
 import re
 
-from h3_kit import host, weights
-from h3_kit.bench.residency import NARROW, fitted, plan, run_peak, watched
-from h3_kit.sampling import Job, Shape
 from h3_kit.workflows.shrink import EXAMPLES, shrink_workflow
 from h3_kit.workflows.usual import Graph, Size, node
 
@@ -38,21 +35,6 @@ def test_the_planner_reads_from_the_workflow_what_it_cannot_count(comfyui):
     prompt["h3-attn-chunk"]["inputs"]["model"] = ["unet", 0]
     del prompt["h3-residency"]
     assert "no node takes vram_policy" in comfyui.run(prompt).texts["plan"]
-
-
-def test_fit_switches_on_the_first_release_of_low_vram(first_release, monkeypatch, shown):
-    host.pack_node("h3-attn-chunk", "H3PacksLowVRAM")
-    import nodes
-
-    for node_id in ("H3PacksLowVRAM", "H3PacksAttentionChunking", "H3PacksChunkReport"):
-        monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, node_id, None)  # so that today's is put back
-    host.load_nodes(first_release / "packages/h3-attn-chunk")
-    model, job = weights.random_model(NARROW, 1), Job(steps=1, shape=Shape(12, 16, 20, 65))
-    limit = model.model_size() + 0.8 * plan(model, job)["fit"]["need_bytes"]
-    limited, plans = watched(fitted(model, limit))
-    assert model.model_size() + run_peak(limited, job) <= limit
-    assert plans[0]["mode"] == "low_vram"
-    assert any("Mode: low_vram" in text for text in shown)
 
 
 def test_a_finished_pass_under_a_policy_stays_cached_and_a_plan_alone_is_made_anew(comfyui):

@@ -62,14 +62,6 @@ def test_any_pack_alone_serves_the_scripts_and_the_routes_that_they_call(load, p
     assert len(called) == scripts.count("api.fetchApi(") == len(routes) - 1
 
 
-@pytest.mark.parametrize("order", [("old", "new"), ("new", "old"), ("old", "new", "old", "new")], ids=" ".join)
-def test_the_script_of_0_1_0_is_not_served_beside_a_newer_pack(load, first_release, order):
-    for age in order:
-        folder, routes = load(first_release / "packages/h3-cache", "extension") if age == "old" else load(PACKS[0])
-    assert first_release not in folder.parents
-    assert len(routes) == len(set(routes)) > 0
-
-
 @pytest.mark.parametrize("later_first", [True, False])
 def test_the_pack_of_a_later_release_answers_for_all(load, later_first):
     versions = [front_end.VERSION + 1, front_end.VERSION]

@@ -39,9 +39,9 @@ def introspections(source):
     return sorted(lines)
 
 
-def test_the_library_is_its_rooms_and_its_released_paths():
+def test_the_library_is_its_rooms():
     entries = {path.relative_to(LIBRARY).parts[0] for path in sources(LIBRARY)}
-    assert entries == {*ROOMS, "__init__.py", "released_paths.py", "paths_0_1_0.py"}
+    assert entries == {*ROOMS, "__init__.py"}
 
 
 @pytest.mark.parametrize("room", ROOMS)

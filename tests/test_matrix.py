@@ -37,7 +37,6 @@ def test_github_runs_every_pack_on_the_pinned_hosts_and_on_a_schedule_on_the_new
     _, pinned, scheduled = map(json.loads, re.findall(r"'(\[.*?\])'", matrix["host"]))
     assert (pinned, scheduled) == (AXES["host"][:-1], ["newest"])
     assert "schedule" in WORKFLOW[True]  # YAML reads the key `on` so.
-    assert job["steps"][0]["with"]["fetch-depth"] == 0  # In a shallow clone the tests of release 0.1.0 would skip.
 
 
 class TestGettingAHost:

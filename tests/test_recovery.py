@@ -20,7 +20,7 @@ from comfy.cli_args import args
 from h3_common.node.report import Reporter
 from h3_common.run.declarations import Saving
 from h3_common.run.patch import patch_model
-from h3_common.run.stages import SavingRank, Stage
+from h3_common.run.stages import SavingRank
 from h3_kit import foreign, host, memory, prefetch, stack, weights
 from h3_kit.sampling import Job, Shape, sample, sample_counted
 
@@ -242,17 +242,6 @@ def test_beside_sparse_attention_an_error_changes_neither_clip_nor_receipt(shown
     assert "ran out of memory" in shown[-1]
     assert figures and again == figures
     assert min(clip.decibels_from(expected)) >= 90
-
-
-def test_a_cache_that_cannot_be_rewound_rules_out_a_second_try(card):
-    def as_in_release_0_2_0(run):
-        run.add_layer(Stage.SPAN_CACHE, lambda call, proceed: proceed(None))
-        return nullcontext()
-
-    failures = Failures(card, lambda call, _: call == 1)
-    with pytest.raises(torch.OutOfMemoryError):
-        sample(fit(patch_model(failures.on(small()), "old", Reporter("Old"), as_in_release_0_2_0)), SHORT)
-    assert failures.calls == 1
 
 
 def place_of_the_allocation():

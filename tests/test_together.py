@@ -123,11 +123,11 @@ def test_packs_of_different_ages_work_together_or_refuse_by_name(model, tmp_path
         node = host.load_nodes(copy)["H3PacksBlockCache"]
         return lambda model: node.execute(model).result[0]
 
-    compatible = later_block_cache("compatible", "run/loop.py", "        net=net,", "        net=net, novelty=1,")
+    compatible = later_block_cache("compatible", "run/loop.py", " net=net,", " net=net, novelty=1,")
     assert sample(wired(compatible(model), ["low VRAM"]), JOB).equals(expected)
     assert sample(compatible(wired(model, ["low VRAM"])), JOB).equals(expected)
 
-    incompatible = later_block_cache("incompatible", "run/declarations.py", "PROTOCOL = 1", "PROTOCOL = 2")
+    incompatible = later_block_cache("incompatible", "run/declarations.py", "PROTOCOL = ", "PROTOCOL = 1 + ")
     for wire in (lambda: wired(incompatible(model), ["low VRAM"]), lambda: incompatible(wired(model, ["low VRAM"]))):
         with pytest.raises(RuntimeError, match=r"h3-block-cache.*Update h3-attn-chunk"):
             wire()

@@ -48,7 +48,6 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0 # Some tests take the packs of release 0.1.0 from the history.
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:

@@ -2,25 +2,42 @@
 
 import gc
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 
-def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
-    """The most that `action` had allocated at once, beyond what existed before it."""
+@dataclass
+class Peak:
+    bytes: int = 0  # the most that was allocated at once, beyond what existed before
+
+
+@contextmanager
+def measuring(device: torch.device) -> Iterator[Peak]:
+    """The peak is known when the context has ended."""
+    peak = Peak()
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        action()
-        return torch.cuda.max_memory_allocated(device) - before
+        yield peak
+        peak.bytes = torch.cuda.max_memory_allocated(device) - before
+        return
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        action()
+        yield peak
     assert profile.kineto_results is not None
     events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+    peak.bytes = max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def peak_bytes(action: Callable[[], object], device: torch.device) -> int:
+    """The most that `action` had allocated at once, beyond what existed before it."""
+    with measuring(device) as peak:
+        action()
+    return peak.bytes
 
 
 def survivors(action: Callable[[], object], collect: bool) -> list[Tensor]:

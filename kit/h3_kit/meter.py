@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from h3_common.host.options import add_wrapper
 from h3_common.node.report import Reporter
-from h3_common.run.layer import BlockArgs, Call, Layer, Proceed
+from h3_common.run.layer import BlockArgs, Call, Layer
 from h3_common.run.patch import Run, patch_guider
 from h3_common.run.stages import Stage
 
 from . import bench
-from .memory import peak_bytes
+from .memory import Peak, measuring
 from .server import READING
 
 _NAME = "h3-kit meter"
@@ -28,15 +28,20 @@ class BlockCounter(Layer):
         self.blocks += 1
 
 
-class PeakMeter:
-    """Measures the last model call. It is a layer function, because the profiler has to surround the call."""
+class PeakMeter(Layer):
+    """Measures the last model call."""
 
-    peak_bytes = 0
+    def __init__(self) -> None:
+        self.peak, self._measuring = Peak(), ExitStack()
 
-    def __call__(self, call: Call, proceed: Proceed) -> list[Tensor]:
-        output: list[Tensor] = []
-        self.peak_bytes = peak_bytes(lambda: output.extend(proceed(None)), call["latents"][0].device)
-        return output
+    def before_call(self, call: Call) -> None:
+        self.peak = self._measuring.enter_context(measuring(call["latents"][0].device))
+
+    def watches_blocks(self, call: Call) -> bool:
+        return False
+
+    def end_call(self, call: Call) -> None:
+        self._measuring.close()
 
 
 class Stopwatch:
@@ -62,12 +67,12 @@ def attach(guider: Any, memory: bool, processor_time: bool = False) -> Any:
 def _scope(memory: bool, clock: Callable[[], float], run: Run) -> Iterator[None]:
     from server import PromptServer
 
-    counter, peak, stopwatch = BlockCounter(), PeakMeter(), Stopwatch(clock)
+    counter, meter, stopwatch = BlockCounter(), PeakMeter(), Stopwatch(clock)
     run.add_layer(Stage.COUNT, counter)
     if memory:
-        run.add_layer(Stage.MEASURE, peak)
+        run.add_layer(Stage.MEASURE, meter)
     add_wrapper(run.options, "sampler_sample", _NAME, stopwatch, outermost=True)
     yield
     evaluations = counter.blocks / len(run.net.blocks)
-    reading = {"evaluations": evaluations, "seconds": stopwatch.seconds, "peak_bytes": peak.peak_bytes}
+    reading = {"evaluations": evaluations, "seconds": stopwatch.seconds, "peak_bytes": meter.peak.bytes}
     PromptServer.instance.send_sync(READING, reading, PromptServer.instance.client_id)

@@ -20,8 +20,6 @@ from .. import foreign, host, memory, prefetch, quantised, server, weights
 from ..sampling import REAL_CLIPS, Clip, Shape
 from ..workflows.usual import Graph, Size
 from . import Settings, device, device_name, table
-from .model_call import in_model_call as in_model_call  # release 0.1.0 had this and the next here
-from .model_call import peak as peak
 from .model_call import peak_and_seconds, widths
 
 MODES = ("normal", "low_vram", "ultra_low_vram")
@@ -182,7 +180,8 @@ def _in_mode(model: Any, mode: str, chunk_tokens: int) -> Any:
 def _computed(model: Any) -> Iterator[tuple[object, ...]]:
     full = weights.FULL
     real = Sizes(0, full.hidden, full.heads, full.head_dim, full.ffn, itemsize=2)
-    formulas = [declared(_in_mode(model, mode, 8192)[0].model_options)["h3-attn-chunk"] for mode in MODES]
+    packs = [declared(_in_mode(model, mode, 8192)[0].model_options)["h3-attn-chunk"] for mode in MODES]
+    formulas = [pack["ways_to_run"](model=model, model_options=model.model_options) for pack in packs]
     for name, shape in REAL_CLIPS.items():
         sizes = vars(replace(real, rows=shape.rows))
-        yield name, f"{shape.rows:,}", *(formula["activation_bytes"](**sizes) / 2**30 for formula in formulas)
+        yield name, f"{shape.rows:,}", *(ways(**sizes)[0]["peak_bytes"] / 2**30 for ways in formulas)

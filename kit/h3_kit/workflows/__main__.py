@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import ROOT, browser, server
+from ..release import snapshot
 from . import export
 from .pictures import photograph
 from .templates import TEMPLATES, Template
@@ -52,6 +53,8 @@ def main() -> None:
     ):
         ui.visit(running.url)
         make(ui, templates, frozen)
+    if args.freeze:
+        snapshot.store(args.freeze, snapshot.todays_nodes())
 
 
 if __name__ == "__main__":

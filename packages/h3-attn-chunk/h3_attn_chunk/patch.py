@@ -6,7 +6,7 @@ from typing import Any
 
 from ._common.model.attention import OVERRIDE_SLOT
 from ._common.node.report import Reporter
-from ._common.run.declarations import PROTOCOL, ChunkingOffer, Declaration
+from ._common.run.declarations import PROTOCOL, ChunkingOffer, Declaration, require_protocol
 from ._common.run.patch import patch_guider, patch_model, run_wrapper
 from .chunked.queries import QueryChunks
 from .planning import ways
@@ -38,8 +38,14 @@ def apply_to_guider(guider: Any, settings: Settings, reporter: Reporter) -> tupl
     return new, state
 
 
-def offer(*, mode: str, chunk_tokens: int = Settings.chunk_tokens, **_: Any) -> ChunkingOffer:
-    """For a pack that switches chunking on by itself. In `auto` a run stays stock for as long as its plan allows."""
+def offer(
+    *, mode: str, chunk_tokens: int = Settings.chunk_tokens, asker: str = "h3-residency", protocol: int = 0, **_: Any
+) -> ChunkingOffer:
+    """For a pack that switches chunking on by itself. In `auto` a run stays stock for as long as its plan allows.
+
+    One that does not tell its `protocol` is refused, like any of another protocol.
+    """
+    require_protocol(asker, protocol, PACK)
     settings = Settings(mode, chunk_tokens, node=None)
     state = initial_state(settings)
     return ChunkingOffer(
@@ -60,5 +66,4 @@ def _declaration(settings: Settings) -> Declaration:
         memory_mode=settings.mode,
         chunk_tokens=settings.chunk_tokens,
         ways_to_run=partial(ways.ways_to_run, settings),
-        activation_bytes=partial(ways.activation_bytes, settings),
     )

@@ -15,7 +15,7 @@ from h3_attn_chunk.planning.advice import advice
 from h3_attn_chunk.planning.costs import Cost
 from h3_attn_chunk.planning.cuts import cut
 from h3_attn_chunk.planning.peak import peak_bytes
-from h3_attn_chunk.planning.ways import activation_bytes, ways
+from h3_attn_chunk.planning.ways import ways
 from h3_attn_chunk.settings import MODES, Settings
 from h3_attn_chunk.state import fresh
 from h3_common.memory import limits
@@ -86,11 +86,6 @@ def test_bypass_adapters_are_within_their_targets_at_full_width(rows):
     plain = replace(REAL, rows=rows, bypassed=("qkv_proj", "out_proj", "fc1", "fc2"), bypass_rank=128)
     assert peak_bytes(plain, "low_vram") / plain.width_bytes <= 3.3
     assert peak_bytes(plain, "low_vram", costs=Cost.UNSLICED_QKV) / plain.width_bytes <= 5.5
-
-
-@pytest.mark.parametrize(("free", "mode"), [(8, "normal"), (2, "low_vram"), (0.8, "ultra_low_vram")])
-def test_a_released_planner_is_told_of_the_fastest_mode_that_fits(free, mode):
-    assert activation_bytes(Settings(), int(free * GIB), **vars(REAL)) == peak_bytes(REAL, mode)
 
 
 def test_the_copy_of_a_weight_that_is_cast_is_counted():

@@ -42,7 +42,6 @@ def apply_block_cache(model: Any, profile: str, cache_device: str, reporter: Rep
         cache_claim=partial(_claim, profile),
         cache_saving=partial(_saving, profile),
         cache_memory=partial(cache_memory, profile, len(net.blocks), net.hidden_size),
-        cache_bytes=cache_bytes,
         cache_place=PLACES[cache_device],
     )
 
@@ -82,11 +81,6 @@ def cache_memory(
         memory["working_bytes"] += (conditions + 1) * 4 * sampled
         memory["skipping_bytes"] = max(memory["skipping_bytes"], hidden_state + _BYTES_TO_SAMPLE_A_VALUE * sampled)
     return memory
-
-
-def cache_bytes(*, rows: int, target_rows: int, row_bytes: int) -> int:
-    """The most that is kept for one condition, for a planner of release 0.1.0."""
-    return memory_use.released_bytes(partial(cache_memory, AUTO, 0, 0), rows, target_rows, row_bytes)
 
 
 @contextmanager

@@ -3,11 +3,6 @@
 import math
 
 from . import tuning
-from ._common.caching.samples import sample_of
-
-__all__ = ["sample_of", "sketch", "widest"]
-
-sketch = sample_of  # Earlier releases defined it here, by these two names.
 
 
 def widest(depth: int) -> range:

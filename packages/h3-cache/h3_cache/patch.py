@@ -36,7 +36,6 @@ def apply_cache(model: Any, settings: Settings, reporter: Reporter, agree: Agree
         **planned,
         cache_claim=partial(_claim, settings),
         cache_memory=partial(cache_memory, settings),
-        cache_bytes=partial(cache_bytes, settings),
         cache_place=PLACES[settings.device],
     )
 
@@ -68,11 +67,6 @@ def cache_memory(
         return memory_use.replay_memory(settings.limits, latent_bytes, steps, conditions, schedule)
     residual = target_rows * row_bytes if settings.reuse_threshold > 0 else 0
     return CacheMemory(kept_bytes=conditions * residual, working_bytes=0, skipping_bytes=residual)
-
-
-def cache_bytes(settings: Settings, *, rows: int, target_rows: int, row_bytes: int) -> int:
-    """The most that is kept for one condition, for a planner of release 0.1.0."""
-    return memory_use.released_bytes(partial(cache_memory, settings), rows, target_rows, row_bytes)
 
 
 @contextmanager

@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 
-from ._common.caching.skip_plan import NOT_FINITE, OUTSIDE_WINDOW, TOO_EARLY, SkipLimits, Verdict
+from ._common.caching.skip_plan import SkipLimits
 from ._common.caching.tuning import DEFAULT_THRESHOLD
 from ._common.memory.storage import Place
 from ._common.node.inputs import require_choice, require_range
-
-# Release 0.1.0 defined the last four here.
-__all__ = ["PLACES", "REUSES", "Settings", "NOT_FINITE", "OUTSIDE_WINDOW", "TOO_EARLY", "Verdict"]  # noqa: RUF022
 
 PLACES: dict[str, Place] = {"auto": "auto", "cpu": "cpu", "cuda": "model"}
 REUSES = ("forecast", "hold")

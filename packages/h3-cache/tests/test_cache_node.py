@@ -181,7 +181,7 @@ def test_it_keeps_no_more_than_it_declares(model, cached, shown, reuse):
     declares, sizes = declared(patched.model_options)["h3-cache"], {"rows": 67, "target_rows": 48, "row_bytes": 512}
     kept = float(re.search(r"([\d.]+) KiB kept", shown[-1])[1]) * 1024
     most = declares["cache_memory"](**sizes, latent_bytes=4 * (3072 + 512), steps=20, conditions=1)["kept_bytes"]
-    assert 0.8 * most < kept <= most <= declares["cache_bytes"](**sizes) < 2 * kept
+    assert 0.8 * most < kept <= most
 
 
 def test_cuda_is_refused_for_a_model_on_the_cpu(model, cached):

@@ -11,6 +11,7 @@ import torch
 from h3_cache.compare.verdict import Patch, Result
 from h3_cache.compare.verdict import verdict as verdict_on
 from h3_common.model.attention import OVERRIDE_SLOT
+from h3_common.run.declarations import PROTOCOL
 from h3_kit import ROOT, foreign, host, miniature, sampling, weights
 from h3_kit.sampling import Clip, sample, sample_counted
 from h3_kit.survival import SHORT
@@ -245,7 +246,7 @@ def test_the_report_names_sparse_attention_and_other_patches_but_no_path_or_prom
     base = foreign.block_replacement(foreign.lora(model))
     strict = host.pack_node("h3-strict-backend", "H3PacksStrictAttention")
     patched = strict.execute(base, mode="sparse", sparse_from_rows=0).result[0]
-    patched.model_options["h3_packs"]["h3-theirs"] = {"protocol": 1, "adapter": "/home/me/mine.safetensors"}
+    patched.model_options["h3_packs"]["h3-theirs"] = {"protocol": PROTOCOL, "adapter": "/home/me/mine.safetensors"}
     report = compare(base, patched, replace(SHORT, steps=2), fewer_steps=False).result[2]
     assert row(report, "patched")[1] == "2"
     assert re.search(r"on patched: h3-strict-backend \(.*mode=sparse.*a LoRA .* weights; .*steer", report)

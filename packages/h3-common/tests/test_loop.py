@@ -8,47 +8,41 @@ import torch
 from h3_common.node.report import Reporter
 from h3_common.run import patch
 from h3_common.run.stages import Stage
+from h3_kit.layers import BeforeBlocks
 from h3_kit.prefetch import dynamic_vram
 from h3_kit.sampling import blocks_run, sample
-from h3_kit.survival import SHORT, Survives
+from h3_kit.survival import SHORT
 
 ONE_STEP = replace(SHORT, steps=1)
 
 
-def with_layer(model, rank, around, name=None):
+def with_layer(model, rank, before, name=None):
     @contextmanager
     def scope(run):
-        run.add_layer(rank, lambda call, proceed: proceed(around))
+        run.add_layer(rank, BeforeBlocks(before))
         yield
 
     return patch.patch_model(model, name or f"rank {rank}", Reporter("Test"), scope)
 
 
-def passing(index, args, inner):
-    return inner(args)
-
-
-class TestAnEmptyLayer(Survives):
-    floor_db = float("inf")
-    job = replace(SHORT, steps=4)
-
-    def patch(self, model):
-        return with_layer(with_layer(model, Stage.STACK_CACHE, passing), Stage.LOW_MEMORY, passing)
+def passing(index, args):
+    return None
 
 
 def test_nesting_ignores_the_order_of_wiring(model):
     entered = []
 
     def wire(model, rank):
-        def around(index, args, inner):
+        def before(index, args):
             if index == 3:
                 entered.append(rank)
-            return inner(args)
 
         if rank != Stage.FOREIGN:
-            return with_layer(model, rank, around)
+            return with_layer(model, rank, before)
         clone = model.clone()
-        clone.set_model_patch_replace(lambda a, extra: around(3, a, extra["original_block"]), "dit", "double_block", 3)
+        clone.set_model_patch_replace(
+            lambda a, extra: before(3, a) or extra["original_block"](a), "dit", "double_block", 3
+        )
         return clone
 
     ranks = [Stage.STACK_CACHE, Stage.VERIFY, Stage.FOREIGN, Stage.LOW_MEMORY]
@@ -68,9 +62,8 @@ def test_a_replacement_set_by_a_later_wrapper_is_chained(model):
         entered.append("theirs")
         return extra["original_block"](args)
 
-    def ours(index, args, inner):
+    def ours(index, args):
         entered.append(index)
-        return inner(args)
 
     def reinstall(executor, x, timestep, context, options, **kwargs):
         slots = {"dit": {("double_block", 0): theirs}}
@@ -116,8 +109,8 @@ def test_executed_blocks_stream_as_the_host_streams_them(model):
 
 
 def test_skipped_blocks_neither_run_nor_stream(model):
-    def skip_the_middle(index, args, inner):
-        return args if 2 <= index < 10 else inner(args)
+    def skip_the_middle(index, args):
+        return args if 2 <= index < 10 else None
 
     with dynamic_vram(model) as (dynamic, events), blocks_run(model) as ran:
         sample(with_layer(dynamic, Stage.SPAN_CACHE, skip_the_middle), ONE_STEP)
@@ -126,7 +119,7 @@ def test_skipped_blocks_neither_run_nor_stream(model):
 
 
 def test_an_error_releases_the_block_being_streamed(model):
-    def fail(index, args, inner):
+    def fail(index, args):
         raise torch.OutOfMemoryError
 
     with dynamic_vram(model) as (dynamic, events), pytest.raises(torch.OutOfMemoryError):
@@ -138,7 +131,7 @@ def test_the_same_pack_twice_applies_once(model, shown):
     entered = []
 
     def noting(name):
-        return lambda index, args, inner: entered.append(name) or inner(args)
+        return lambda index, args: entered.append(name)
 
     twice = with_layer(with_layer(model, Stage.VERIFY, noting("first")), Stage.VERIFY, noting("second"))
     sample(twice, ONE_STEP)
@@ -149,7 +142,7 @@ def test_the_same_pack_twice_applies_once(model, shown):
 def test_a_pack_of_another_protocol_is_refused_by_name(model):
     newer = model.clone()
     newer.model_options[patch.PACKS_KEY] = {"h3-future": {"protocol": patch.PROTOCOL + 1}}
-    with pytest.raises(RuntimeError, match=r"h3-future\. Update h3-today"):
+    with pytest.raises(RuntimeError, match=r"h3-today is too old to work with h3-future\. Update h3-today"):
         with_layer(newer, Stage.VERIFY, passing, "h3-today")
 
 

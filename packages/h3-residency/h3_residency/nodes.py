@@ -6,11 +6,13 @@ from typing import Any
 import nodes as host_nodes
 from comfy_api.latest import io
 
+from . import chunking
 from ._common.node.extension import Pack
 from ._common.node.inputs import require_choice
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
 from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, reporting_schema
+from ._common.run.declarations import declared
 from .h3_fit.patch import MOST_LIMIT_GIB, STOP, WHEN_TOO_LARGE, apply_fit
 from .planning.report import plan
 from .planning.strategy import STRATEGIES
@@ -121,6 +123,9 @@ class H3PacksResidencyStrategy(io.ComfyNode):
         vae: Any = None,
     ) -> io.NodeOutput:
         reporter = Reporter.for_node(cls)
+        chunking.require_same_protocol()
+        if model is not None:
+            declared(getattr(model, "model_options", {}), chunking.OWN_PACK)  # refuses a pack of another protocol
         wiring = Wiring.of(cls.hidden.prompt if cls.hidden else None, reporter.node_id)  # an output node is given it
         report = plan(reporter.title, strategy, policy_epoch, model, clip, latent, conditioning, vae, wiring)
         reporter.show(summary(report))

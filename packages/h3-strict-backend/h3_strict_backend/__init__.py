@@ -2,12 +2,7 @@
 
 from typing import Any
 
-from ._common.released_paths import keep_released_paths
-from .released_paths import MOVED_MODULES
-
 WEB_DIRECTORY = "web"
-
-keep_released_paths(__name__, MOVED_MODULES)
 
 
 def comfy_entrypoint() -> Any:

@@ -61,7 +61,6 @@ def apply_strict(
         partial(verified, override, reporter, earlier),
         attention_mode=f"{mode} within {max_sparse_error:g} from {sparse_from_rows} rows" if mode == SPARSE else mode,
         attention_workspace=partial(_workspace, override),
-        attention_builds_scores=False,  # The override keeps score matrices small by itself, and wants all queries.
     )
     options = clone.model_options["transformer_options"]
     options[OVERRIDE_SLOT] = override

@@ -20,6 +20,7 @@ from h3_common.node.report import Reporter
 from h3_common.run import patch
 from h3_common.run.stages import Stage
 from h3_kit import foreign, host, quantised, weights
+from h3_kit.layers import BeforeBlocks, BeforeCalls
 from h3_kit.sampling import Shape, blocks_run, drawn, sample
 from h3_kit.survival import SHORT, Survives
 from h3_strict_backend.evidence.tally import Layout
@@ -233,13 +234,13 @@ class TestWhatIsFine:
         assert f"{3 * len(blocks)} attention calls verified" in shown[-1]
 
     def test_our_caches_skipping_blocks_and_whole_calls(self, model, blocks, shown):
-        def stack(call, proceed):
-            return proceed(None) if call["timestep"] > 900 else [torch.zeros_like(latent) for latent in call["latents"]]
+        def stack(call):
+            return None if call["timestep"] > 900 else [torch.zeros_like(latent) for latent in call["latents"]]
 
-        def span(call, proceed):
-            return proceed(lambda index, args, inner: inner(args) if index < 2 else args)
-
-        sample(with_layer(strict(with_layer(model, Stage.SPAN_CACHE, span)), Stage.STACK_CACHE, stack), JOB)
+        span = BeforeBlocks(lambda index, args: None if index < 2 else args)
+        sample(
+            with_layer(strict(with_layer(model, Stage.SPAN_CACHE, span)), Stage.STACK_CACHE, BeforeCalls(stack)), JOB
+        )
         assert "4 attention calls verified, in 4 blocks over 3 steps" in shown[-1]
 
     def test_a_sampler_wrapper_that_passes_keywords(self, model, shown):
@@ -381,10 +382,15 @@ class TestNotFinite:
         assert peaks.first_fault(3).step == spoilt
 
     def test_a_step_that_a_cache_makes_up(self, model):
-        def stack(call, proceed):
-            return proceed(None) if call["timestep"] > 900 else [latent * torch.nan for latent in call["latents"]]
+        def stack(call):
+            return None if call["timestep"] > 900 else [latent * torch.nan for latent in call["latents"]]
 
-        assert stopped(with_layer(strict(model), Stage.STACK_CACHE, stack), r"step 3 of 3.*not finite.*a cache") == 2
+        assert (
+            stopped(
+                with_layer(strict(model), Stage.STACK_CACHE, BeforeCalls(stack)), r"step 3 of 3.*not finite.*a cache"
+            )
+            == 2
+        )
 
     @pytest.mark.parametrize("job", [JOB, replace(JOB, cfg=3.0, sampler="heun")])
     def test_it_costs_one_read_from_the_device_a_step(self, model, job):

@@ -23,12 +23,6 @@ def as_run(sizes: Sizes, model: Any) -> Sizes:
     return _with_kernel(sizes, will_prefer_attention(model))
 
 
-def activation_bytes(settings: Settings, free_bytes: int = 2**62, **sizes: Any) -> int:
-    """For an h3-residency of release 0.1.0: the peak in the mode that would run with `free_bytes` of memory."""
-    peaks = [way["peak_bytes"] for way in ways(settings, Sizes.known(**sizes))]
-    return next((peak for peak in peaks if tuning.ADVICE_MARGIN * peak <= free_bytes), peaks[-1])
-
-
 def ways(settings: Settings, sizes: Sizes, known: Cost = Cost.NONE) -> list[Way]:
     """The requested mode, or for `auto` all that it may take, from the fastest to the one that needs least."""
     if settings.mode != AUTO:

@@ -34,7 +34,7 @@ def low_memory(settings: Settings, state: State, reporter: Reporter, run: Run) -
     state["mode"], state["mode_reason"] = plan["mode"], _reason(plan, settings)
     state["uncounted"] = list(plan["uncounted"])
     try:
-        with _unplanned(plan, state) if "failure" in plan else _planned(plan, settings, state, reporter, run):
+        with _unplanned(plan, state) if plan["failure"] else _planned(plan, settings, state, reporter, run):
             yield
             state["finished"] = True
     finally:
@@ -77,7 +77,7 @@ def _planned(plan: Plan, settings: Settings, state: State, reporter: Reporter, r
 
 
 def _reason(plan: Plan, settings: Settings) -> str:
-    if settings.mode == AUTO or "failure" in plan:
+    if settings.mode == AUTO or plan["failure"]:
         return f"{settings.mode}: {plan['reason']}"
     if settings.mode == plan["mode"]:
         return "as requested"

@@ -55,7 +55,7 @@ def _kind_of_patch(stock: Any, patched: Any) -> Patch:
         return Patch.NONE
     before = declared(stock.model_options)
     added = [theirs for pack, theirs in declared(patched.model_options).items() if theirs != before.get(pack)]
-    return Patch.CACHE if added and all("cache_claim" in theirs for theirs in added) else Patch.OTHER
+    return Patch.CACHE if added and all("cache_memory" in theirs for theirs in added) else Patch.OTHER
 
 
 def _row(name: str, result: Result, stock: Result) -> str:

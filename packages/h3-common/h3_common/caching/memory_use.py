@@ -1,10 +1,8 @@
 """The memory that a replaying cache needs, as it declares it to the run's plan."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..memory.tuning import USUAL_STEPS
 from ..model.schedule import Schedule
 from ..run.declarations import CacheMemory
 from . import tuning
@@ -16,7 +14,6 @@ from .skip_plan import SkipLimits, SkipPlan
 # guess and its correction.
 _LATENTS_IN_A_CALL, _LATENTS_BETWEEN_CALLS = 1, 4
 _RANDOM_STATE_BYTES = 5056
-_LATENT_ROW_BYTES = 96 * 4  # at most: a video row is a 2×2 patch of 24 channels in fp32, and an audio row is smaller
 
 
 def replay_memory(
@@ -45,9 +42,3 @@ def widest_plan(limits: SkipLimits, schedule: Schedule) -> SkipPlan:
     """One that opens every step which the plan of any sampler with one call a step could open."""
     share = tuning.LARGEST_SHARE_EULER if limits.asked_share is None else limits.asked_share
     return SkipPlan(schedule, SamplerTraits(schedule.sigmas[:-1]), replace(limits, asked_share=share))
-
-
-def released_bytes(memory: Callable[..., CacheMemory], rows: int, target_rows: int, row_bytes: int) -> int:
-    """The `cache_bytes` of release 0.1.0, from a `cache_memory`. Its callers do not give the step count."""
-    sizes = {"rows": rows, "target_rows": target_rows, "row_bytes": row_bytes}
-    return memory(**sizes, latent_bytes=target_rows * _LATENT_ROW_BYTES, steps=USUAL_STEPS, conditions=1)["kept_bytes"]

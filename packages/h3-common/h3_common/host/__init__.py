@@ -4,7 +4,6 @@ ComfyUI is imported at the point of use, so that the rest of the library loads w
 which holds base classes. The files that most rooms need are imported here, and the others by their users.
 """
 
-from ..released_paths import released_names
 from . import attention, blocks, footprint, installed, memory, model, options, prefetch, reserves, server, weights
 from .options import Options
 
@@ -22,8 +21,3 @@ __all__ = [
     "server",
     "weights",
 ]
-
-# In release 0.1.0 this was one module, so `host.pin` still gives `host.memory.pin`.
-__getattr__ = released_names(
-    __name__, lambda: (attention, footprint, installed, memory, model, prefetch, reserves, server, weights)
-)

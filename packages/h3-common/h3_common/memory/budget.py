@@ -110,11 +110,7 @@ class Scenario:
         return LENGTHS[end - 1] if end else None
 
     def _budgets(self) -> list[Budget]:
-        card = self.card
-        # The most that can be free at the first model call, whatever the limit.
-        free = card.available + card.withheld - card.weights * (not card.offloads)
-        ways = self.demand.ways_for(self.clip, free - card.own_reserve - card.inference_floor)
-        return [self._budget(way) for way in ways]
+        return [self._budget(way) for way in self.demand.ways_for(self.clip)]
 
     def _budget(self, way: Way) -> Budget:
         card, demand, clip = self.card, self.demand, self.clip

@@ -1,17 +1,16 @@
 """What a clip asks of the device besides the weights: the stock model's needs, and what our packs declare."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..host.patches import keyed_wrappers, merged_weights, window_frames
 from ..model.schedule import Schedule
-from ..run.declarations import PACKS_KEY, CacheMemory, Declaration, Way, Ways, declared
-from . import first_release, footprint, tuning
+from ..run.declarations import PACKS_KEY, CacheMemory, Way, Ways, declared
+from . import footprint, tuning
 from .attention import FP32, FUSED_KERNEL
 from .clip import Clip
 from .patches import Patches, packed_weights
@@ -55,7 +54,7 @@ class Demand:
         patches, merged = Patches.of(model, model_options), merged_weights(model)
         sizes = Sizes.patched(model, patches)
         # A pack that chunks goes before one that only offers to switch chunking on.
-        chunker = next((pack for key in ("activation_bytes", "ways_to_run") for pack in packs if key in pack), None)
+        chunker = next((pack for key in ("memory_mode", "ways_to_run") for pack in packs if key in pack), None)
         # Where the weights never leave their memory, the host keeps the original of each merged weight beside it.
         originals = sum(weight.nbytes for weight in merged) if model.load_device == model.offload_device else 0
         largest = max(map(Tensor.numel, merged), default=0)
@@ -66,15 +65,15 @@ class Demand:
         around = keyed_wrappers(model, "outer_sample", "sampler_sample", "predict_noise")
         return cls(
             sizes,
-            ways=ways_of(chunker, model, model_options) if chunker else None,
+            ways=chunker["ways_to_run"](model=model, model_options=model_options) if chunker else None,
             memory_mode=chunker.get("memory_mode", "auto") if chunker else STOCK,
-            caches=tuple(_caches(packs)),
+            caches=tuple(Cache(pack["cache_place"], pack["cache_memory"]) for pack in packs if "cache_memory" in pack),
             networks=network_formats(model, patches),
             refiner=refiner_format(model),
             in_slots=patches.in_slots,
             patch_bytes=patches.adapter_bytes + originals,
             merging_bytes=merging,
-            uncounted=(*patches.uncounted, *_undeclared_caches(model_options)),
+            uncounted=patches.uncounted,
             merges_at_each_use=packed,
             window=window_frames(model_options),
             owners=patches.owners,
@@ -98,11 +97,11 @@ class Demand:
             reference_audio=clip.reference_audio,
         )
 
-    def ways_for(self, clip: Clip, free: int) -> list[Way]:
-        """The fastest first. `free` is for an `auto` of 0.1.0, which picks its mode by itself."""
+    def ways_for(self, clip: Clip) -> list[Way]:
+        """The fastest first."""
 
         def listed(sizes: Sizes) -> list[Way]:
-            return self.ways(free_bytes=free, **vars(sizes)) if self.ways else [stock_way(sizes)]
+            return self.ways(**vars(sizes)) if self.ways else [stock_way(sizes)]
 
         sizes = self.sized(clip)
         ways = listed(sizes)
@@ -118,7 +117,7 @@ class Demand:
     def certain_bytes(self, clip: Clip) -> int:
         """What a model call holds at the least: in the leanest way, with fused kernels and no allowance."""
         fused = replace(self.sizes, eager=0, scores=FUSED_KERNEL, workspace=None, cast=0, dequantised=0, bypassed=())
-        return min(way["peak_bytes"] for way in replace(self, sizes=fused, networks=()).ways_for(clip, 0))
+        return min(way["peak_bytes"] for way in replace(self, sizes=fused, networks=()).ways_for(clip))
 
     def activation_bytes(self, clip: Clip, way: Way) -> int:
         """The peak of one model call, computed or skipped."""
@@ -189,22 +188,3 @@ def stock_way(sizes: Sizes) -> Way:
 
 def chunks_blocks(way: Way) -> bool:
     return way["mode"] not in (STOCK, "normal")
-
-
-def ways_of(pack: Declaration, model: Any, model_options: dict[str, Any]) -> Ways:
-    if "ways_to_run" in pack:
-        return pack["ways_to_run"](model=model, model_options=model_options)
-    return partial(first_release.ways, pack)
-
-
-def _caches(packs: Iterable[Declaration]) -> Iterable[Cache]:
-    for pack in packs:
-        if "cache_bytes" in pack or "cache_memory" in pack:
-            memory = pack.get("cache_memory") or partial(first_release.cache_memory, pack["cache_bytes"])
-            yield Cache(pack["cache_place"], memory)
-
-
-def _undeclared_caches(model_options: dict[str, Any]) -> Iterable[str]:
-    for name, pack in declared(model_options).items():
-        if "cache_bytes" in pack and "cache_memory" not in pack:
-            yield f"the working memory of an older cache (update {name})"

@@ -28,7 +28,7 @@ class Reading:
 
 def gauge(run: Run) -> Reading:
     """Call it on entering a run's scope. The reading is complete when the run has ended."""
-    reading = Reading(run.schedule.steps, plan_for(run).get("planned_bytes"))
+    reading = Reading(run.schedule.steps, plan_for(run)["planned_bytes"] or None)
     measure = partial(_measure, reading, run.model.load_device)
     host.options.add_wrapper(run.options, "sampler_sample", f"h3_packs.gauge.{id(reading)}", measure, outermost=True)
     return reading

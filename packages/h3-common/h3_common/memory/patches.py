@@ -73,7 +73,7 @@ def packed_weights(model: Any) -> list[Any]:
 
 def _foreign_override(model: Any, model_options: dict[str, Any]) -> Any | None:
     """A guider node that chunks attention fills the slot only where it is free, so the model's own holder decides."""
-    chunks = any("activation_bytes" in pack for pack in declared(model_options).values())
+    chunks = any("memory_mode" in pack for pack in declared(model_options).values())
     return (model.model_options if chunks else model_options)["transformer_options"].get(OVERRIDE_SLOT)
 
 

@@ -51,6 +51,7 @@ def do_without(run: Run, error: Exception) -> Plan:
         sizes={},
         reason=f"no plan ({cause})",
         uncounted=[],
+        planned_bytes=0,
         failure=cause,
     )
     return plan
@@ -100,6 +101,7 @@ def adopt(run: Run, scenario: Scenario, budget: Budget) -> Plan:
         reason=reason,
         uncounted=budget.uncounted,
         planned_bytes=budget.need + budget.optional_cache,
+        failure="",
     )
     return plan
 

@@ -18,7 +18,7 @@ from ..node.report import log, size
 from ..run.declarations import LAYERS_KEY, RECOVERY_KEY, SAVINGS_KEY, Saving
 from ..run.patch import Run
 from ..run.random_state import RandomState
-from ..run.stages import SavingRank, Stage
+from ..run.stages import SavingRank
 from .plan import plan_for
 
 # The malloc graph of later hosts holds memory of its own, and a call that fails inside it has to be aborted. So it
@@ -73,7 +73,7 @@ class Recovery:
     ) -> Tensor:
         """An APPLY_MODEL wrapper."""
         arguments = x, sigma, c_concat, c_crossattn, control, transformer_options
-        if not _can_be_repeated(transformer_options):
+        if "multigpu_thread_device" in transformer_options:  # several GPUs call at once
             return executor(*arguments, **kwargs)
         savings = sorted([*transformer_options.get(SAVINGS_KEY, ()), self._weights.saving()], key=lambda s: s["rank"])
         while self._demand(savings) > CEILINGS.get(self._lesson, float("inf")):
@@ -154,12 +154,6 @@ class ResidentWeights:
         return f"moved {size(moved)} of weights to RAM" if moved else None
 
 
-def _can_be_repeated(options: host.Options) -> bool:
-    """A cache of release 0.2.0 would take the second call for another condition's. Several GPUs call at once."""
-    caches = (layer for stage, layer in options.get(LAYERS_KEY, ()) if Stage.STACK_CACHE <= stage <= Stage.SPAN_CACHE)
-    return all(hasattr(layer, "savepoint") for layer in caches) and "multigpu_thread_device" not in options
-
-
 def _savepoints(options: host.Options, device: torch.device) -> list[Callable[[], None]]:
-    layers = (layer for _, layer in options.get(LAYERS_KEY, ()) if hasattr(layer, "savepoint"))
+    layers = (layer for _, layer in options.get(LAYERS_KEY, ()))
     return [RandomState(device).restore, *(layer.savepoint() for layer in layers)]

@@ -12,7 +12,7 @@ from ..host.footprint import clones_v, frees_embedding
 from ..host.layouts import INT8, W4A4, W4A8, layout_name
 from ..model.attention import attention_of
 from ..model.detect import compute_dtype
-from .attention import FUSED_KERNEL, SUB_QUADRATIC, kernel_in_force
+from .attention import FUSED_KERNEL, kernel_in_force
 from .limits import stock_addressable
 from .patches import Patches
 
@@ -111,9 +111,6 @@ class Sizes:
             sizes = replace(sizes, **_hungriest_format([*_down_projections(net.blocks), *controls], dtype))
         if patches.strict is not None:
             sizes = replace(sizes, override=FUSED, workspace=patches.strict.get("attention_workspace"))
-            if patches.strict.get("attention_builds_scores"):
-                room = host.memory.free_memory(model.load_device)
-                sizes = replace(sizes, override=UNKNOWN, scores=sizes.scores or SUB_QUADRATIC, score_room=room)
         elif patches.foreign_override:
             sizes = replace(sizes, override=UNKNOWN)
         return sizes

@@ -6,22 +6,13 @@ node runs. They are chained at each model call, on a copy of the options, around
 
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .. import host
 from .layer import BlockArgs, Call, Layer
 from .stages import Stage
-
-# A `Layer` of any pack's copy of this library, an `Around` function, or a `Replacement`.
-Hook = Any
-
-
-class Replacement(NamedTuple):
-    """What another pack put in a block's slot."""
-
-    function: Any
 
 
 class WeightPrefetch(Layer):
@@ -40,54 +31,57 @@ class WeightPrefetch(Layer):
         self._fetched.close()
 
 
-def has_methods(hook: Hook) -> bool:
-    """Whether this is a `Layer`. Each pack has a class of that name of its own, so `isinstance` cannot tell."""
-    return hasattr(hook, "before_block")
-
-
-def fill_slots(call: Call, hooks: list[tuple[int, Hook]], call_ends: ExitStack) -> None:
-    """Put `hooks`, which are in the order of their stages, around each block of this call."""
+def fill_slots(call: Call, layers: list[tuple[int, Layer]], call_ends: ExitStack) -> None:
+    """Put `layers`, which are in the order of their stages, around each block of this call."""
     options = call["options"]
-    outer = [hook for stage, hook in hooks if stage <= Stage.FOREIGN]
-    inner = [hook for stage, hook in hooks if stage > Stage.FOREIGN]
-    if options.get(host.prefetch.PREFETCH_FLAG) and any(stage <= Stage.SPAN_CACHE for stage, _ in hooks):
+    outer = [layer for stage, layer in layers if stage <= Stage.FOREIGN]
+    inner = [layer for stage, layer in layers if stage > Stage.FOREIGN]
+    if options.get(host.prefetch.PREFETCH_FLAG) and any(stage <= Stage.SPAN_CACHE for stage, _ in layers):
         options[host.prefetch.PREFETCH_FLAG] = False
         outer.append(prefetch := WeightPrefetch())
         call_ends.callback(prefetch.end_call, call)
     replacements = options.get("patches_replace", {})
     slots = dict(replacements.get("dit", {}))
     for index in range(len(call["net"].blocks)):
-        theirs = [Replacement(call["foreign"][index])] if index in call["foreign"] else []
-        slots["double_block", index] = partial(_run_block, call, [*outer, *theirs, *inner], index)
+        theirs = call["foreign"].get(index)
+        if theirs is None:
+            slots["double_block", index] = partial(_run_block, call, index, [*outer, *inner], None)
+        else:
+            slots["double_block", index] = partial(_run_block, call, index, outer, (theirs, inner))
     options["patches_replace"] = {**replacements, "dit": slots}
     # The slots refer to the options that hold them. Left so, this call's tensors would wait for the collector.
     call_ends.callback(options.pop, "patches_replace", None)
 
 
 @torch.compiler.disable(recursive=False)  # the block that it calls is still compiled, if the user asked for that
-def _run_block(call: Call, hooks: list[Hook], index: int, args: BlockArgs, extra: dict[str, Any]) -> BlockArgs:
-    entered, result = _enter_block(call, hooks, index, args)
-    if result is None and entered == len(hooks):
-        result = extra["original_block"](args)
-    elif result is None:
-        hook, inner = hooks[entered], partial(_run_block, call, hooks[entered + 1 :], index, extra=extra)
-        if isinstance(hook, Replacement):
-            result = hook.function(args, {**extra, "original_block": inner})
+def _run_block(
+    call: Call,
+    index: int,
+    layers: list[Layer],
+    foreign: tuple[Any, list[Layer]] | None,
+    args: BlockArgs,
+    extra: dict[str, Any],
+) -> BlockArgs:
+    """The block inside `layers`. `foreign` is another pack's replacement of it, and the layers that lie inside that."""
+    entered, result = _enter_block(call, layers, index, args)
+    if result is None:
+        if foreign is None:
+            result = extra["original_block"](args)
         else:
-            result = hook(index, args, inner)
-    _leave_block(call, hooks[:entered], index, args, result)
+            replacement, inner = foreign
+            block = partial(_run_block, call, index, inner, None, extra=extra)
+            result = replacement(args, {**extra, "original_block": block})
+    _leave_block(call, layers[:entered], index, args, result)
     return result
 
 
 @torch.compiler.disable
-def _enter_block(call: Call, hooks: list[Hook], index: int, args: BlockArgs) -> tuple[int, BlockArgs | None]:
+def _enter_block(call: Call, layers: list[Layer], index: int, args: BlockArgs) -> tuple[int, BlockArgs | None]:
     """How many layers let the block pass. If the next one stood in for it, also the result that it gave."""
-    for entered, hook in enumerate(hooks):
-        if not has_methods(hook):
-            return entered, None
-        if (result := hook.before_block(call, index, args)) is not None:
+    for entered, layer in enumerate(layers):
+        if (result := layer.before_block(call, index, args)) is not None:
             return entered, result
-    return len(hooks), None
+    return len(layers), None
 
 
 @torch.compiler.disable

@@ -1,7 +1,6 @@
 """What packs tell each other, in `model_options`. Only built-in values and callables, as each has its own classes.
 
-A declared callable takes keywords only, and ignores those that it does not know. The exceptions are two of release
-0.1.0: `cache_claim`, and `cache_bytes`, which may be given only its three keywords.
+A declared callable takes keywords only, and ignores those that it does not know.
 """
 
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any, Literal, TypedDict
 # `model_options[PACKS_KEY]` maps a pack's name to what it declares. This key and the field "protocol" never change,
 # so that packs of any age can name each other. PROTOCOL rises when what they exchange changes incompatibly.
 PACKS_KEY = "h3_packs"
-PROTOCOL = 1
+PROTOCOL = 2
 PLAN_KEY = "h3_packs.plan.v1"  # of a run's own `model_options`
 LAYERS_KEY = "h3_packs.layers.v1"  # of a run's `transformer_options`: a tuple of (stage, layer), as in `layer.py`
 SAVINGS_KEY = "h3_packs.savings.v1"  # of the same: a tuple of `Saving`
@@ -59,7 +58,6 @@ class Declaration(TypedDict, total=False):
     # From `rows`, `target_rows`, `audio_rows`, `row_bytes`, `latent_bytes`, `steps` and `conditions`, and
     # where it is known `schedule`, as above.
     cache_memory: Callable[..., CacheMemory]
-    cache_bytes: Callable[..., int]  # for 0.1.0: kept for one condition, from `rows`, `target_rows` and `row_bytes`
     # Their nodes' inputs, for whoever inspects a model: H3 Block Cache's, and then H3 Cache's.
     profile: str
     reuse_threshold: float
@@ -73,10 +71,8 @@ class Declaration(TypedDict, total=False):
     memory_mode: str
     chunk_tokens: int
     ways_to_run: Callable[..., Ways]  # from `model` and `model_options`, before the model is loaded
-    activation_bytes: Callable[..., int]  # for 0.1.0: a model call's peak, from the fields of `Sizes` and `free_bytes`
     # The attention override. The workspace is one call's beyond q, k, v and the output: see `kernel_workspace`.
     attention_workspace: Callable[..., int]
-    attention_builds_scores: bool
     attention_mode: str  # in words, for whoever inspects a model
     # The reserve.
     reserve_bytes: Callable[..., int]  # a policy's, from `device`
@@ -84,21 +80,14 @@ class Declaration(TypedDict, total=False):
 
 
 class ChunkingOffer(TypedDict):
-    """What H3 Low VRAM's `chunking_offer(mode=...)` gives a pack that switches chunking on for one run."""
+    """What H3 Low VRAM's `chunking_offer` gives a pack that switches chunking on for one run."""
 
     declaration: Declaration
     run_wrapper: Callable[..., Any]  # an OUTER_SAMPLE wrapper
     whole_parts: Callable[[], list[str]]  # after the run: what could not be chunked
 
 
-class _LaterKeys(TypedDict, total=False):
-    """Of a plan. One that a pack of release 0.2.0 made lacks them."""
-
-    planned_bytes: int  # the need, and a cache that lies on the device only because there is room
-    failure: str  # why there is no plan. The mode is then "stock", `sizes` is empty, and each figure is 0.
-
-
-class Plan(_LaterKeys):
+class Plan(TypedDict):
     """What was decided at the start of a run, from all declarations."""
 
     made_for: str  # tells this run from one that is started inside it
@@ -116,8 +105,20 @@ class Plan(_LaterKeys):
     sizes: dict[str, Any]  # the fields of `Sizes` for that condition, as `Ways` were given them
     reason: str
     uncounted: list[str]
+    planned_bytes: int  # the need, and a cache that lies on the device only because there is room
+    failure: str  # why there is no plan, or else empty. The mode is then "stock", `sizes` is empty, and each figure 0.
 
 
-def declared(model_options: dict[str, Any]) -> dict[str, Declaration]:
-    """What each of our packs on this model declares, by pack name."""
-    return model_options.get(PACKS_KEY, {})
+def declared(model_options: dict[str, Any], reader: str = "the other h3-packs") -> dict[str, Declaration]:
+    """What each of our packs on this model declares, by pack name. One of another protocol is refused."""
+    packs = model_options.get(PACKS_KEY, {})
+    for name, theirs in packs.items():
+        require_protocol(name, theirs["protocol"], reader)
+    return packs
+
+
+def require_protocol(other: str, protocol: int, own: str) -> None:
+    """Refuse the pack `other` unless it speaks our protocol, and name the pack that has to be updated."""
+    if protocol != PROTOCOL:
+        older, newer = (other, own) if protocol < PROTOCOL else (own, other)
+        raise RuntimeError(f"{older} is too old to work with {newer}. Update {older}, and restart ComfyUI.")

@@ -1,7 +1,6 @@
 """A layer: what one pack does around a model call, and around each of its blocks."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypedDict
 
 from torch import Tensor
@@ -16,16 +15,10 @@ class Call(TypedDict):
     latents: list[Tensor]  # video and audio
     timestep: Tensor  # 1000 × sigma, on the model's device: reading it waits for the device
     options: Options  # this call's own copy: a layer may set keys before the model runs, and keep its state there
-    payload: dict[str, Any]  # the host's `minimax_payload`
     foreign: dict[int, Any]  # other packs' replacements, by block index
 
 
 BlockArgs = dict[str, Any]  # the host's: "img" is the hidden state `[rows, hidden]`. Pass unknown keys on.
-Block = Callable[[BlockArgs], BlockArgs]
-Around = Callable[[int, BlockArgs, Block], BlockArgs]  # (index, args, inner). Not calling `inner` skips the block.
-Proceed = Callable[[Around | None], list[Tensor]]  # runs the model, with this function around each block
-# The form in which packs exchange layers. Any such function is a layer too, at the price of a deeper call stack.
-LayerFunction = Callable[[Call, Proceed], list[Tensor]]
 
 
 def snapshot(*objects: Any) -> Callable[[], None]:
@@ -72,21 +65,3 @@ class Layer:
 
     def end_call(self, call: Call) -> None:
         """Follows each `before_call`, even after an error or a cancel."""
-
-    def __call__(self, call: Call, proceed: Proceed) -> list[Tensor]:
-        """The same as a `LayerFunction`, for when a pack of release 0.1.0 provides the loop."""
-        try:
-            output = self.before_call(call)
-            if output is None:
-                output = proceed(partial(self._around, call) if self.watches_blocks(call) else None)
-                self.after_call(call, output)
-            return output
-        finally:
-            self.end_call(call)
-
-    def _around(self, call: Call, index: int, args: BlockArgs, inner: Block) -> BlockArgs:
-        result = self.before_block(call, index, args)
-        if result is None:
-            result = inner(args)
-            self.after_block(call, index, args, result)
-        return result

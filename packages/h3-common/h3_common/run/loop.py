@@ -6,23 +6,22 @@ a layer shows only that one. `blocks.py` does the same around each block.
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import host
-from .blocks import Hook, fill_slots, has_methods
+from .blocks import fill_slots
 from .declarations import CHUNKED_CALL_KEY, LAYERS_KEY
-from .layer import Around, Call, LayerFunction
+from .layer import Call, Layer
 
-Staged = list[tuple[int, Hook]]
+Staged = list[tuple[int, Layer]]
 _OWN_KEYS = (CHUNKED_CALL_KEY, LAYERS_KEY)
 _HIDING_KEY = "h3_packs.hide_ours.v1"
 
 
-def install(options: host.Options, rank: int, layer: LayerFunction) -> None:
+def install(options: host.Options, rank: int, layer: Layer) -> None:
     """Add a layer at the stage `rank` to a run's own options. Whichever pack comes last provides the loop for all."""
     options[LAYERS_KEY] = (*options.get(LAYERS_KEY, ()), (int(rank), layer))
     wrap_model(options, LAYERS_KEY, _model_call)
@@ -60,72 +59,54 @@ def _model_call(
     *rest: Any,
     **kwargs: Any,
 ) -> list[Tensor]:
-    call, layers = _describe(executor.class_obj, x, timestep, transformer_options, kwargs)
-    run_model = partial(executor, x, timestep, context, call["options"], *rest, **kwargs)
-    passage = _Passage(call, run_model)
+    passage = _Passage(executor.class_obj, x, timestep, transformer_options)
     try:
-        output = passage.enter(layers, [])
-        return passage.leave(run_model() if output is None else output)
+        output = passage.enter()
+        if output is None:
+            output = executor(x, timestep, context, passage.call["options"], *rest, **kwargs)
+        return passage.leave(output)
     finally:
         passage.end()
-
-
-@torch.compiler.disable
-def _describe(
-    net: Any, latents: Any, timestep: Tensor, options: host.Options, kwargs: dict[str, Any]
-) -> tuple[Call, Staged]:
-    slots = options.get("patches_replace", {}).get("dit", {})
-    call = Call(
-        net=net,
-        latents=latents,
-        timestep=timestep,
-        options=dict(options),
-        payload=kwargs.get("minimax_payload") or {},
-        foreign={i: slots["double_block", i] for i in range(len(net.blocks)) if ("double_block", i) in slots},
-    )
-    return call, sorted(options[LAYERS_KEY], key=lambda entry: entry[0])
 
 
 class _Passage:
     """One model call's way in through the layers, and out again."""
 
     @torch.compiler.disable
-    def __init__(self, call: Call, run_model: Callable[[], list[Tensor]]) -> None:
-        self._call, self._run_model = call, run_model
-        self._entered: list[Hook] = []
+    def __init__(self, net: Any, latents: Any, timestep: Tensor, options: host.Options) -> None:
+        slots = options.get("patches_replace", {}).get("dit", {})
+        self.call = Call(
+            net=net,
+            latents=latents,
+            timestep=timestep,
+            options=dict(options),
+            foreign={i: slots["double_block", i] for i in range(len(net.blocks)) if ("double_block", i) in slots},
+        )
+        self._layers: Staged = sorted(options[LAYERS_KEY], key=lambda entry: entry[0])
+        self._entered: list[Layer] = []
         self._call_ends = ExitStack()
 
     @torch.compiler.disable
-    def enter(self, layers: Staged, hooks: Staged) -> list[Tensor] | None:
+    def enter(self) -> list[Tensor] | None:
         """The output if a layer gave it, or else None: then the block slots are filled, and the model is to run."""
-        for position, (stage, layer) in enumerate(layers):
-            if not has_methods(layer):
-                return layer(self._call, partial(self._proceed, stage, layers[position + 1 :], hooks))
-            self._call_ends.callback(layer.end_call, self._call)
-            if (output := layer.before_call(self._call)) is not None:
+        watching: Staged = []
+        for stage, layer in self._layers:
+            self._call_ends.callback(layer.end_call, self.call)
+            if (output := layer.before_call(self.call)) is not None:
                 return output
             self._entered.append(layer)
-            if layer.watches_blocks(self._call):
-                hooks = [*hooks, (stage, layer)]
-        if hooks:
-            fill_slots(self._call, hooks, self._call_ends)
+            if layer.watches_blocks(self.call):
+                watching.append((stage, layer))
+        if watching:
+            fill_slots(self.call, watching, self._call_ends)
         return None
 
     @torch.compiler.disable
     def leave(self, output: list[Tensor]) -> list[Tensor]:
         for layer in reversed(self._entered):
-            layer.after_call(self._call, output)
+            layer.after_call(self.call, output)
         return output
 
     @torch.compiler.disable
     def end(self) -> None:
         self._call_ends.close()
-
-    def _proceed(self, stage: int, layers: Staged, hooks: Staged, around: Around | None) -> list[Tensor]:
-        """What a layer that is a plain function calls, to run all that lies inside it."""
-        inner = _Passage(self._call, self._run_model)
-        try:
-            output = inner.enter(layers, [*hooks, (stage, around)] if around else hooks)
-            return inner.leave(self._run_model() if output is None else output)
-        finally:
-            inner.end()

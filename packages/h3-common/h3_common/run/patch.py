@@ -1,7 +1,6 @@
 """Patch a clone, and give each of its sampling runs a scope of its own."""
 
 import copy
-import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from ..node.report import Reporter
 from ..node.summaries import one_pass
 from . import loop
 from .declarations import PACKS_KEY, PROTOCOL, SAVINGS_KEY, Declaration, Saving, declared
-from .layer import LayerFunction
+from .layer import Layer
 from .stages import Stage
 from .superseded import supersede_earlier_nodes
 
@@ -31,7 +30,6 @@ class Run:
     model_options: dict[str, Any]  # this run's own copy
     schedule: Schedule
     sampler: Any  # a pack may put another in its place
-    video_values: int  # in the sampler's packed latent, where audio's follow them
     _exits: ExitStack
     guider: Any  # with this run's conditions in `conds`
     latent_shapes: Sequence[Sequence[int]]  # of the video, and of the audio if there is any
@@ -45,7 +43,7 @@ class Run:
     def options(self) -> host.Options:
         return self.model_options["transformer_options"]
 
-    def add_layer(self, rank: int, layer: LayerFunction, *, steady: bool = False) -> None:
+    def add_layer(self, rank: int, layer: Layer, *, steady: bool = False) -> None:
         """Add a `Layer` to the block loop of this run, at the `Stage` given as `rank`.
 
         The host's malloc graph stays on for a `steady` one: it allocates the same in each call, and keeps no tensor.
@@ -82,10 +80,7 @@ def patch_guider(guider: Any, pack: str, reporter: Reporter, scope: Scope, **dec
 def _attach(
     model_options: dict[str, Any], pack: str, reporter: Reporter, scope: Scope, declares: Declaration
 ) -> dict[str, Any]:
-    for other, theirs in declared(model_options).items():
-        if theirs["protocol"] != PROTOCOL:
-            older = other if theirs["protocol"] < PROTOCOL else pack
-            raise RuntimeError(f"{pack} cannot work with the installed version of {other}. Update {older}.")
+    declared(model_options, pack)  # refuses a pack of another protocol
     model_options = host.options.clone_model_options(model_options)
     supersede_earlier_nodes(model_options, pack, reporter)
     model_options.setdefault(PACKS_KEY, {})[pack] = {"protocol": PROTOCOL, **declares}
@@ -111,7 +106,7 @@ def _scoped(
         masked = (args[0] if args else kwargs.get("denoise_mask")) is not None
         schedule = Schedule(tuple(sigmas.tolist()), *shifts)
         with one_pass(), ExitStack() as exits:
-            run = Run(guider.model_patcher, own, schedule, sampler, math.prod(shapes[0]), exits, guider, shapes, masked)
+            run = Run(guider.model_patcher, own, schedule, sampler, exits, guider, shapes, masked)
             exits.enter_context(scope(run))
             return executor(noise, latent_image, run.sampler, sigmas, *args, **kwargs)
     finally:

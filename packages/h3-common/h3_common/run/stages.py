@@ -4,7 +4,7 @@ from enum import IntEnum
 
 
 class Stage(IntEnum):
-    """From the outermost in. Packs of different ages compare the numbers, so those never change."""
+    """From the outermost in. Packs compare the numbers, so those change only with the protocol."""
 
     MEASURE = 9  # sees a whole model call, with every other layer's work
     STACK_CACHE = 10  # may skip all blocks
@@ -22,8 +22,3 @@ class SavingRank(IntEnum):
     CACHE = 10
     CHUNKS = 20
     WEIGHTS = 30
-
-
-# Release 0.1.0 called these ranks, and programs written for it import them by these names.
-STACK_CACHE, SPAN_CACHE, VERIFY = Stage.STACK_CACHE, Stage.SPAN_CACHE, Stage.VERIFY
-FOREIGN, COUNT, LOW_MEMORY = Stage.FOREIGN, Stage.COUNT, Stage.LOW_MEMORY

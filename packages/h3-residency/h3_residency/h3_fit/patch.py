@@ -23,13 +23,15 @@ from ..policies.policy import GIB
 from .summary import FitSummary
 
 PACK = "h3-residency (H3 Fit)"  # apart from a policy's patch, which it does not replace
-STOP, TRY_ANYWAY = WHEN_TOO_LARGE = ("stop", "try anyway")
+STOP = "stop"
+WHEN_TOO_LARGE = (STOP, "try anyway")
 MOST_LIMIT_GIB = float(2**30)  # a widget needs a largest value
 
 
 def apply_fit(model: Any, limit_gib: float, when_too_large: str, reporter: Reporter) -> Any:
     require_range("memory_limit_gib", limit_gib, 0, MOST_LIMIT_GIB)
     require_choice("when_too_large", when_too_large, WHEN_TOO_LARGE)
+    chunking.require_same_protocol()
     scope = partial(_scope, when_too_large, reporter)
     limit = math.ceil(limit_gib * GIB)
     clone = patch_model(model, PACK, reporter, scope, memory_limit_bytes=limit, ways_to_run=chunking.every_way)
@@ -51,7 +53,7 @@ def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
         plan, summary = adopt(run, job.scenario, job.budget), FitSummary(job, run.model_options)
     except Exception as error:  # noqa: BLE001  (other packs can change anything that a plan reads)
         plan = do_without(run, error)
-    if cause := plan.get("failure"):
+    if cause := plan["failure"]:
         reporter.show(f"No plan: the model cannot be read ({cause}).\nIt samples as it is, and no limit is kept.")
         yield
         return

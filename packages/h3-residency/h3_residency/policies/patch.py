@@ -61,7 +61,7 @@ def _in_force(policy: Policy, device: torch.device, model: Any) -> Iterator[list
 
 
 def _verdict(plan: Plan) -> str:
-    if cause := plan.get("failure"):
+    if cause := plan["failure"]:
         return f"No plan: the model cannot be read ({cause}). The run goes on."
     need, room, doubts = plan["need_bytes"], plan["room_bytes"], words.doubts(plan["uncounted"])
     if room > UNLIMITED // 2:

@@ -15,7 +15,6 @@ from .._common.memory.limits import addressable
 from .._common.model.attention import OVERRIDE_SLOT, override_owner
 from .._common.node.advice import Advice
 from ..evidence.reference import Reference, root_mean, stream_spans, worst
-from ..evidence.tally import TALLY_KEY as TALLY_KEY  # Release 0.1.0 had it here.
 from ..evidence.tally import Layout, Tally
 from ..evidence.watch import KernelWatch, SdpaWatch
 from .backends import Backend
