@@ -73,14 +73,16 @@ def test_an_import_in_a_function_or_through_a_package_closes_a_circle_too(tmp_pa
 
 
 @EACH_PACKAGE
-def test_only_the_host_room_and_node_files_import_comfyui(package):
+def test_only_host_and_node_files_import_comfyui(package):
     comfyui = {path.stem for path in host.locate().iterdir() if path.is_dir() or path.suffix == ".py"}
     comfyui.add("comfy_aimdo")
     importers = {path for path in sources(package) if any(name[0] in comfyui for name in imported(path, package))}
     if package == LIBRARY:
         assert {path.parent for path in importers} == {LIBRARY / "host"}
     else:
-        assert [path for path in importers if path.name not in NODE_FILES] == []
+        assert [
+            path for path in importers if path.name not in NODE_FILES and "host" not in (path.stem, path.parent.name)
+        ] == []
 
 
 @EACH_PACKAGE

@@ -358,7 +358,7 @@ def _watch_headroom() -> None:
     import comfy.model_patcher
     from comfy_aimdo import control
 
-    from h3_common.host.reserves import aimdo_headroom
+    from h3_common.host.memory import aimdo_headroom
 
     if not control.init_devices([device().index]):
         raise SystemExit("comfy-aimdo could not start on this device.")

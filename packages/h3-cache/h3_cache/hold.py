@@ -16,8 +16,7 @@ from ._common.caching import rivals, summary
 from ._common.caching.conditions import Conditions
 from ._common.caching.rehearsal import SamplerTraits
 from ._common.caching.skip_plan import IN_A_ROW, NOT_FINITE, OUTSIDE_WINDOW, ROUTINE, TOO_EARLY, SkipPlan, Verdict
-from ._common.host.sampler_names import is_sampler
-from ._common.host.sampling import is_guided
+from ._common.host.sampling import is_guided, is_sampler
 from ._common.memory.storage import Store
 from ._common.model.rows import Rows
 from ._common.model.schedule import Schedule

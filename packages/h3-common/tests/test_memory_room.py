@@ -8,8 +8,8 @@ import pytest
 import torch
 from comfy.ldm.minimax import model as h3
 
-from h3_common.host.blocks import takes_attention
-from h3_common.host.footprint import clones_v, frees_embedding
+from h3_attn_chunk.host.blocks import takes_attention
+from h3_common.host.model import clones_v, frees_embedding
 from h3_common.memory.budget import Scenario
 from h3_common.memory.clip import Clip
 from h3_common.memory.demand import Demand

@@ -17,7 +17,7 @@ import torch
 from comfy.cli_args import args
 from comfy_aimdo import control
 
-from h3_common.host.reserves import aimdo_headroom
+from h3_common.host.memory import aimdo_headroom
 from h3_kit import host, miniature, weights
 from h3_kit.bench.residency import applied, dynamic_vram_headroom, fitted, in_mode
 from h3_kit.sampling import Job, Shape, sample

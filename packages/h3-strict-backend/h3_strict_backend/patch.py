@@ -71,7 +71,7 @@ def apply_strict(
 def _require_the_hosts_h3(model: Any, title: str) -> Any:
     net = require_h3(model, title)
     patched = model.get_model_object("diffusion_model")  # This is what an object patch will put in its place.
-    for found in (net, host.blocks.uncompiled(patched)):
+    for found in (net, host.model.uncompiled(patched)):
         if type(found) is not host.model.h3_class():
             raise TypeError(
                 f"{title} needs exactly ComfyUI's MiniMaxH3Model, but got {owner(found)}, whose attention "

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import tuning
 from ._common import host
-from ._common.host.execution import is_out_of_memory
+from ._common.host.out_of_memory import is_out_of_memory
 from ._common.model.attention import OVERRIDE_SLOT
 from .evidence.reference import Reference
 from .evidence.tally import TALLY_KEY, Findings, Tally

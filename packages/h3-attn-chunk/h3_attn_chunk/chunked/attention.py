@@ -13,9 +13,9 @@ from typing import Any
 from torch import Tensor
 
 from .._common import host
-from .._common.host import blocks
 from .._common.memory.limits import Span, even_spans, spans
 from .._common.model.attention import OVERRIDE_SLOT
+from ..host import blocks
 from ..planning.cuts import HeadCuts
 from .heads import FinishedHeads
 from .queries import foreign_kernel, foreign_override

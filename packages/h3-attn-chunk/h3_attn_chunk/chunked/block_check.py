@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._common.host import blocks
-from .._common.host.execution import is_out_of_memory
-from .._common.host.modules import replaced_on_class, with_parts
+from .._common.host.out_of_memory import is_out_of_memory
+from .._common.host.patches import replaced_on_class
 from .._common.model.attention import OVERRIDE_SLOT
 from .._common.model.fidelity import decibels
 from .._common.run.layer import BlockArgs
+from ..host import blocks
+from ..host.modules import with_parts
 from ..ladder import sample_checks
 from ..ladder.parts import Findings, PartSource
 from ..settings import LEAST_TOKENS

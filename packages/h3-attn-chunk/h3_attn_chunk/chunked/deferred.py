@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._common.host.modules import RowWise
 from .._common.memory.limits import Span, spans
+from ..host.modules import RowWise
 
 
 def deferred(project: RowWise, rows: Tensor, chunk: int) -> "Deferred":

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.host.modules import is_class_method, replaced_on_class, with_parts
+from .._common.host.patches import replaced_on_class
 from .._common.memory.limits import spans
+from ..host.modules import is_class_method, with_parts
 from ..ladder import obstacles
 from ..ladder.parts import PartSource
 from .deferred import deferred

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from .._common import host
-from .._common.host import adapters
-from .._common.host.modules import shadowed, without_hooks
+from ..host import adapters
+from ..host.modules import shadowed, without_hooks
 from ..ladder.obstacles import LentForward
 from ..ladder.parts import PartSource
 from .attention import attend

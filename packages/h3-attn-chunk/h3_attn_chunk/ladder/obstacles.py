@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-from .._common.host import adapters, blocks, layouts, modules, weights
+from .._common.host import layouts
+from .._common.host.patches import replaced_on_class
 from .._common.model.attention import owner
+from ..host import adapters, blocks, modules, weights
 
 BLOCK_ARGUMENTS = frozenset({"img", "t_emb", "mod_segments", "rope_freqs", "transformer_options", "layout"})
 
@@ -86,6 +88,6 @@ def own_forward(module: Any, name: str = "forward") -> Any | None:
 def _alteration(module: Any, adapted: bool = False) -> str | None:
     for name in weights.FORWARDS:
         on_module = None if adapted and name == "forward" else own_forward(module, name)
-        if forward := on_module or modules.replaced_on_class(module, name):
+        if forward := on_module or replaced_on_class(module, name):
             return f"has its forward replaced by {owner(forward)}"
     return "has a forward hook" if modules.has_hooks(module) else None

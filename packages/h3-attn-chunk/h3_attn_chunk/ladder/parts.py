@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.host import adapters, layouts, weights
-from .._common.host.modules import RowWise, with_parts
+from .._common.host import layouts
 from .._common.memory.limits import Span
+from ..host import adapters, weights
+from ..host.modules import RowWise, with_parts
 from ..planning.costs import Cost
 from . import obstacles, sample_checks
 

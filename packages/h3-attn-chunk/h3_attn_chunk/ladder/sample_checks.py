@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._common.host import adapters, layouts
-from .._common.host.execution import is_out_of_memory
-from .._common.host.modules import RowWise
+from .._common.host import layouts
+from .._common.host.out_of_memory import is_out_of_memory
 from .._common.model.fidelity import decibels
+from ..host import adapters
+from ..host.modules import RowWise
 from ..tuning import CHECK_ROWS, NOISE_MARGIN_DB, ROUNDING_DB
 from . import their_state
 

@@ -3,10 +3,10 @@
 from enum import Flag, auto
 from typing import Any
 
-from .._common import host
 from .._common.host import layouts
-from .._common.host.modules import replaced_on_class
+from .._common.host.patches import replaced_on_class
 from .._common.memory.sizes import Sizes
+from ..host import weights
 
 
 class Cost(Flag):
@@ -41,8 +41,8 @@ def of_weights(model: Any) -> Cost:
     for part in model.get_model_object("diffusion_model").blocks.modules():
         if replaced_on_class(part, "forward"):
             found |= Cost.OWN_BLOCK if hasattr(part, "attn") else _of_replaced_half(part)
-        linears = [child for child in part.children() if host.weights.path(child)]
-        whole = any(map(host.weights.scales_by_all_rows, linears))
+        linears = [child for child in part.children() if weights.path(child)]
+        whole = any(map(weights.scales_by_all_rows, linears))
         if hasattr(part, "qkv_proj") and hasattr(part, "head_dim"):
             found |= _together({Cost.WHOLE_ATTENTION: whole, Cost.UNSLICED_QKV: not _slices(part)})
         elif whole:
@@ -56,9 +56,9 @@ def _of_replaced_half(part: Any) -> Cost:
 
 def _slices(attn: Any) -> bool:
     qkv = attn.qkv_proj
-    if not host.weights.is_hosts(qkv):
+    if not weights.is_hosts(qkv):
         return False
-    dequantised = host.weights.path(qkv) is host.weights.Path.FLOAT and layouts.needs_quantised_input(qkv.weight)
+    dequantised = weights.path(qkv) is weights.Path.FLOAT and layouts.needs_quantised_input(qkv.weight)
     return dequantised or layouts.can_slice(qkv.weight, attn.head_dim)
 
 

@@ -3,9 +3,10 @@
 from contextlib import ExitStack
 from typing import Any
 
-from .._common.host import blocks
+from .._common.host.model import uncompiled
 from .._common.host.patches import modules_held
 from .._common.run.layer import BlockArgs, Call, Layer
+from ..host import blocks
 from ..planning.costs import Cost
 from .router import BlockRouter
 
@@ -55,7 +56,7 @@ class InnermostLayer(_LendingLayer):
     """Computes each block in the host's place, or else chunks its parts while the host runs it."""
 
     def before_block(self, call: Call, index: int, args: BlockArgs) -> BlockArgs | None:
-        block = blocks.uncompiled(call["net"].blocks[index])
+        block = uncompiled(call["net"].blocks[index])
         if (output := self._router.run(block, index, args)) is not None:
             return {"img": output}
         found = blocks.blocks_in(block)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .._common import host
-from .._common.host import blocks
-from .._common.host.execution import is_compiled
+from .._common.host.model import uncompiled
+from .._common.host.options import is_compiled
 from .._common.memory import footprint
 from .._common.memory.demand import STOCK
 from .._common.memory.sizes import UNKNOWN, Sizes
@@ -142,7 +142,7 @@ class ModelCalls:
             why = f"{owner(replacement)} runs in its slot, and what that allocates cannot be counted"
             self.notes.add(Cost.NONE, "another pack's patch", index, why)
         # Where blocks are chunked, the router names what it meets in them.
-        for index, block in enumerate(() if self._chunks_blocks else map(blocks.uncompiled, net.blocks)):
+        for index, block in enumerate(() if self._chunks_blocks else map(uncompiled, net.blocks)):
             if obstacle := obstacles.of_kind(block, "DiTBlock"):
                 self.notes.add(Cost.NONE, "whole block", index, f"it {obstacle}")
             else:

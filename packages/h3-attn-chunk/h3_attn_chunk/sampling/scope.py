@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, nullcontext
 import torch
 
 from .._common import host
-from .._common.host.execution import is_out_of_memory
+from .._common.host.out_of_memory import is_out_of_memory
 from .._common.memory.demand import STOCK
 from .._common.memory.plan import plan_for
 from .._common.memory.recovery import recovering

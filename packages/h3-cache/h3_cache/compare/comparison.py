@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from .._common import host
-from .._common.host.guider import progress_bar
 from .._common.model.attention import OVERRIDE_SLOT
 from .._common.model.fidelity import decibels
 from .._common.node.report import Reporter
+from .host import progress_bar
 from .inputs import check_inputs
 from .trial import Task, Trial, run_trial
 from .verdict import Result

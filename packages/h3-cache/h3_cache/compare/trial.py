@@ -9,13 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from .. import tuning
-from .._common.host import guider, out_of_memory
-from .._common.host.execution import is_out_of_memory
+from .._common.host import out_of_memory
+from .._common.host.out_of_memory import is_out_of_memory
 from .._common.memory.gauge import Reading, gauge
 from .._common.memory.plan import plan_for
 from .._common.node.report import Reporter
 from .._common.run.declarations import Plan
 from .._common.run.patch import Run, patch_model
+from . import host as guider
 
 PACK = "h3-cache compare"
 

@@ -4,20 +4,7 @@ ComfyUI is imported at the point of use, so that the rest of the library loads w
 which holds base classes. The files that most rooms need are imported here, and the others by their users.
 """
 
-from . import attention, blocks, footprint, installed, memory, model, options, prefetch, reserves, server, weights
+from . import attention, installed, layouts, memory, model, options, server
 from .options import Options
 
-__all__ = [
-    "Options",
-    "attention",
-    "blocks",
-    "footprint",
-    "installed",
-    "memory",
-    "model",
-    "options",
-    "prefetch",
-    "reserves",
-    "server",
-    "weights",
-]
+__all__ = ["Options", "attention", "installed", "layouts", "memory", "model", "options", "server"]

@@ -33,3 +33,10 @@ def add_wrapper(
     wrappers = options.setdefault("wrappers", {})
     others = {name: theirs for name, theirs in wrappers.get(wrapped, {}).items() if name != key}
     wrappers[wrapped] = {key: [wrapper], **others} if outermost else {**others, key: [wrapper]}
+
+
+def is_compiled(model_options: dict[str, Any]) -> bool:
+    """Whether a node has put the model, or blocks of it, under `torch.compile` through the host's helper."""
+    from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS
+
+    return TORCH_COMPILE_KWARGS in model_options

@@ -10,8 +10,14 @@ from typing import Any
 
 import torch
 
-from .execution import is_out_of_memory
 from .memory import loaded_models
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Under Dynamic VRAM the buffer through which weights arrive fails with an error that the host does not know."""
+    import comfy.model_management
+
+    return bool(comfy.model_management.is_oom(error)) or str(error).startswith("VRAM grow failed")
 
 
 def abandon_call(net: Any, error: BaseException) -> None:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 
 from .attention import default_attention, registered_attention, will_prefer_attention
-from .modules import is_written_in, replaced_on_class
 from .options import Options
 
 PROJECTIONS = {"attn": ("qkv_proj", "out_proj"), "mlp": ("fc1", "fc2")}
@@ -27,6 +26,22 @@ class Adapter(NamedTuple):
     rank: int | None  # None unless it is a LoRA
     exact: bool  # whether it is the host's own LoRA, whose allocations are known
     weight_bytes: int
+
+
+def is_written_in(function: Any, home: Any) -> bool:
+    """Whether `function` is from the same file as `home`. A wrapper takes on the file of what it wraps."""
+    return inspect.getmodule(function) is inspect.getmodule(home) and not hasattr(function, "__wrapped__")
+
+
+def replaced_on_class(module: Any, name: str) -> Any | None:
+    """What another pack has put in the place of this method on the module's class, or in a subclass of one of H3's."""
+    from comfy.ldm.minimax import model
+
+    homes = [kind for kind in type(module).__mro__ if name in vars(kind)]
+    if not homes:
+        return None
+    method, home = vars(homes[0])[name], next((kind for kind in homes if is_written_in(kind, model)), homes[0])
+    return None if is_written_in(method, home) else method
 
 
 def bypass_adapters(model: Any) -> tuple[list[Adapter], list[str]]:

@@ -272,3 +272,11 @@ def stop_if_cancelled() -> None:
     import comfy.model_management
 
     comfy.model_management.throw_exception_if_processing_interrupted()
+
+
+def is_sampler(sampler: Any, names: Iterable[str]) -> bool:
+    """Whether `sampler` runs the function of one of the host's samplers of these names, with whatever options."""
+    from comfy.samplers import SAMPLER_NAMES, ksampler
+
+    functions = [ksampler(name).sampler_function for name in names if name in SAMPLER_NAMES]
+    return getattr(sampler, "sampler_function", None) in functions

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..host.patches import samples_as_the_host, second_models
-from ..host.sampler_names import is_sampler
+from ..host.sampling import is_sampler
 from ..node.report import log, size
 from ..run.declarations import PLAN_KEY, Plan
 from ..run.patch import Run

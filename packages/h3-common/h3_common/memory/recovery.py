@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import host
 from ..host import out_of_memory
-from ..host.execution import is_out_of_memory
+from ..host.out_of_memory import is_out_of_memory
 from ..node.report import log, size
 from ..run.declarations import LAYERS_KEY, RECOVERY_KEY, SAVINGS_KEY, Saving
 from ..run.patch import Run
@@ -120,7 +120,7 @@ class Recovery:
             if self._taken or not self._ample:
                 stack.enter_context(host.memory.without_malloc_graph())
             if self._weights.reserve:
-                stack.enter_context(host.reserves.reserved(self._weights.reserve))
+                stack.enter_context(host.memory.reserved(self._weights.reserve))
             yield
 
     def _step(self, sigma: Tensor) -> str:

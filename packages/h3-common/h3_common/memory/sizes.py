@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .. import host
-from ..host.footprint import clones_v, frees_embedding
 from ..host.layouts import INT8, W4A4, W4A8, layout_name
+from ..host.model import clones_v, frees_embedding
 from ..model.attention import attention_of
 from ..model.detect import compute_dtype
 from .attention import FUSED_KERNEL, kernel_in_force
@@ -93,7 +93,7 @@ class Sizes:
             time_dim=0 if net.use_adaln_curves else net.time_embedder.proj_out.out_features,
             on_cpu=int(device.type == "cpu"),
             threads=torch.get_num_threads(),
-            eager=int(host.weights.kitchen_is_eager(device)),
+            eager=int(host.layouts.kitchen_is_eager(device)),
             clones_v=int(clones_v()),
             frees_embedding=int(frees_embedding()),
             rescales_audio=int(host.model.rescales_audio()),

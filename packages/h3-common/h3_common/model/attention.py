@@ -30,7 +30,7 @@ def takes_sparse(model: Any) -> bool:
     """Whether H3 Strict Attention's mode `sparse` may be advised: it would neither refuse, nor displace a kernel."""
     import comfy_kitchen
 
-    net = host.blocks.uncompiled(model.get_model_object("diffusion_model"))
+    net = host.model.uncompiled(model.get_model_object("diffusion_model"))
     chosen = (
         OVERRIDE_SLOT in model.model_options["transformer_options"]
         or patches.replaced_parts(model).keys() & {"block", "attn"}

@@ -22,7 +22,7 @@ class WeightPrefetch(Layer):
         self._fetched = ExitStack()
 
     def before_block(self, call: Call, index: int, args: BlockArgs) -> None:
-        self._fetched.enter_context(host.prefetch.prefetched(call["net"].blocks[index], args["img"].device))
+        self._fetched.enter_context(host.memory.prefetched(call["net"].blocks[index], args["img"].device))
 
     def after_block(self, call: Call, index: int, args: BlockArgs, result: BlockArgs) -> None:
         self._fetched.close()
@@ -36,8 +36,8 @@ def fill_slots(call: Call, layers: list[tuple[int, Layer]], call_ends: ExitStack
     options = call["options"]
     outer = [layer for stage, layer in layers if stage <= Stage.FOREIGN]
     inner = [layer for stage, layer in layers if stage > Stage.FOREIGN]
-    if options.get(host.prefetch.PREFETCH_FLAG) and any(stage <= Stage.SPAN_CACHE for stage, _ in layers):
-        options[host.prefetch.PREFETCH_FLAG] = False
+    if options.get(host.memory.PREFETCH_FLAG) and any(stage <= Stage.SPAN_CACHE for stage, _ in layers):
+        options[host.memory.PREFETCH_FLAG] = False
         outer.append(prefetch := WeightPrefetch())
         call_ends.callback(prefetch.end_call, call)
     replacements = options.get("patches_replace", {})

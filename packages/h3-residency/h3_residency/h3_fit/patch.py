@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import chunking
 from .._common import host
-from .._common.host.execution import is_out_of_memory
+from .._common.host.out_of_memory import is_out_of_memory
 from .._common.memory.gauge import gauge
 from .._common.memory.plan import adopt, do_without, scenario_of
 from .._common.memory.recovery import recovering
@@ -63,7 +63,7 @@ def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
         raise RuntimeError(f"{reporter.title}: {summary.refusal()}")
     card, reading = job.scenario.card, gauge(run)
     raised = plan["reserve_bytes"] > card.own_reserve
-    reserve = host.reserves.reserved(plan["reserve_bytes"], card.taken) if raised else nullcontext()
+    reserve = host.memory.reserved(plan["reserve_bytes"], card.taken) if raised else nullcontext()
     with reserve, recovering(run) as account:
         try:
             yield

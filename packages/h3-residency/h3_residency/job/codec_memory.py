@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._common.host import codecs, layouts
+from .. import host as codecs
+from .._common.host import layouts
 from .._common.memory.attention import FP32, kernel_in_force, kernel_workspace
 from .._common.memory.clip import CHANNELS, frames_of
 from .._common.memory.tuning import ALLOWANCE

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from .. import host as codecs
 from .. import tuning
 from .._common import host
-from .._common.host import codecs
 from .._common.memory.budget import Budget, Scenario
 from .._common.memory.card import Card
 from .._common.memory.clip import CHANNELS, LENGTHS, frames_of

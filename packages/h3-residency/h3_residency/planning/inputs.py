@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._common.host import codecs
+from .. import host as codecs
 from .._common.host.patches import text_widths
 from .._common.memory.clip import Clip
 

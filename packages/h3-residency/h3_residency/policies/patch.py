@@ -56,7 +56,7 @@ def _in_force(policy: Policy, device: torch.device, model: Any) -> Iterator[list
         host.memory.unload_others(device, model)
     count = _reserve_bytes(policy, device=device)
     account = list(_account(policy, count, device))
-    with host.reserves.reserved(count):
+    with host.memory.reserved(count):
         yield account
 
 
@@ -75,7 +75,7 @@ def _verdict(plan: Plan) -> str:
 
 
 def _account(policy: Policy, count: int, device: torch.device) -> Iterator[str]:
-    vram, own, dynamic = telemetry.vram(device), host.memory.loading_rules().reserve, host.reserves.aimdo()
+    vram, own, dynamic = telemetry.vram(device), host.memory.loading_rules().reserve, host.memory.aimdo()
     places = "ComfyUI and comfy-aimdo" if dynamic else "ComfyUI"
     if vram["total_bytes"] is not None and max(count, own) >= vram["total_bytes"]:
         yield f"Reserving all {size(vram['total_bytes'])} of the card until the run ends, so no weights stay on it."

@@ -45,10 +45,10 @@ def commit() -> Memory:
 
 
 def aimdo() -> dict[str, Any]:
-    control = host.reserves.aimdo()
+    control = host.memory.aimdo()
     if control is None:
         return {"active": False, "managed_bytes": None, "headroom_bytes": None, "reason": "Dynamic VRAM is off"}
-    headroom = host.reserves.aimdo_headroom(control)
+    headroom = host.memory.aimdo_headroom(control)
     return {
         "active": True,
         "managed_bytes": int(control.get_total_vram_usage()),

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .. import tuning
-from .._common.host.execution import is_out_of_memory
+from .._common.host.out_of_memory import is_out_of_memory
 from .._common.memory.limits import Span
 from ..evidence.reference import Reference
 from ..evidence.tally import TALLY_KEY, Tally, wait_for

@@ -78,7 +78,7 @@ class Audit:
 
     def _suspects(self, index: int, args: BlockArgs) -> list[str]:
         block = self._blocks[index]
-        parts = dict(host.blocks.uncompiled(block).named_modules())
+        parts = dict(host.model.uncompiled(block).named_modules())
         suspects = {"block slot": self._foreign.get(index), "attention": args.get("attention")}
         for name, place in (("", "forward"), ("attn", "attn.forward")):
             # Undoing an object patch leaves the module's own method as an attribute, so having one proves nothing.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .layouts import Spans, gather
+from .._common.host.layouts import Spans, gather
 from .modules import RowWise, is_class_method
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import layouts
+from .._common.host import layouts
 from .modules import ABSENT, shadowed, with_parts
 
 FORWARDS = ("forward", "forward_comfy_cast_weights", "_forward")  # the methods through which the host's Linear runs
@@ -28,13 +28,6 @@ class Path(Enum):
     FAST_FP8 = auto()  # the loader's fp8_e4m3fn_fast: both are in fp8, unscaled
     QUANTISED_INPUT = auto()  # the input is brought to the weight's layout
     QUANTISED_KERNEL = auto()  # the kernel quantises each row of the input
-
-
-def kitchen_is_eager(device: torch.device) -> bool:
-    """Whether kitchen falls back on plain torch. The host disables its CUDA kernels under a torch older than cu130."""
-    from comfy.quant_ops import ck
-
-    return device.type != "cuda" or not any(map(ck.registry.is_available, ("cuda", "hip", "triton")))
 
 
 def is_hosts(module: Any) -> bool:
@@ -137,7 +130,7 @@ def for_many_calls(linear: Any) -> Any:
     """What `cast_once` gave, but with a W4A8 weight decoded beforehand, where kitchen would decode it in each call."""
     weight = linear.weight
     plain = layouts.layout_name(weight) == layouts.W4A8 and layouts.can_slice(weight, 1)
-    if not plain or not kitchen_is_eager(weight.device) or "_forward" in vars(linear):
+    if not plain or not layouts.kitchen_is_eager(weight.device) or "_forward" in vars(linear):
         return linear
     return with_parts(linear, _forward=partial(_linear_with, layouts.decoded_w4a8(weight)))
 

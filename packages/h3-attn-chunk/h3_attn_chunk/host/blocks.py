@@ -8,7 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .modules import is_written_in, with_parts
+from .._common.host.patches import is_written_in
+from .modules import with_parts
 
 Kind = Literal["DiTBlock", "Attention", "MLP", "FinalLayer"]
 # The parts that we need of each kind of module.
@@ -49,11 +50,6 @@ def blocks_in(module: Any) -> list[Any]:
     """The H3 blocks in a module of another pack, those of a subclass with a forward of its own too."""
     found = (part for part in module.modules() if isinstance(part, host_class("DiTBlock")))
     return [block for block in found if all(hasattr(block, part) for part in _PARTS["DiTBlock"])]
-
-
-def uncompiled(module: Any) -> Any:
-    """The module inside the wrapper that `torch.compile` makes."""
-    return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else module
 
 
 def takes_attention() -> bool:

@@ -1,7 +1,6 @@
 """Two ways to run one of the host's modules with other parts: on a copy, or on the module itself for a moment."""
 
 import copy
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,22 +23,6 @@ def has_hooks(module: Any) -> bool:
 def is_class_method(module: Any, name: str, method: Any) -> bool:
     """Whether `method` is the module's own. Undoing an object patch leaves that bound on the instance."""
     return method == getattr(type(module), name).__get__(module)
-
-
-def is_written_in(function: Any, home: Any) -> bool:
-    """Whether `function` is from the same file as `home`. A wrapper takes on the file of what it wraps."""
-    return inspect.getmodule(function) is inspect.getmodule(home) and not hasattr(function, "__wrapped__")
-
-
-def replaced_on_class(module: Any, name: str) -> Any | None:
-    """What another pack has put in the place of this method on the module's class, or in a subclass of one of H3's."""
-    from comfy.ldm.minimax import model
-
-    homes = [kind for kind in type(module).__mro__ if name in vars(kind)]
-    if not homes:
-        return None
-    method, home = vars(homes[0])[name], next((kind for kind in homes if is_written_in(kind, model)), homes[0])
-    return None if is_written_in(method, home) else method
 
 
 def with_parts(module: Any, **parts: Any) -> Any:
