@@ -1,25 +1,40 @@
 """Read what the packs say, from their log."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from h3_common.node.facts import Facts
 
 
 @contextmanager
 def collected() -> Iterator[list[str]]:
     """Every text that the packs log, summaries included, in order."""
     texts: list[str] = []
+    with _listening(lambda record: texts.append(record.getMessage())):
+        yield texts
 
-    class Collect(logging.Handler):
+
+@contextmanager
+def collected_facts() -> Iterator[list[Facts]]:
+    """The facts that the packs give with each summary, in order."""
+    facts: list[Facts] = []
+    with _listening(lambda record: facts.append(record.facts) if hasattr(record, "facts") else None):
+        yield facts
+
+
+@contextmanager
+def _listening(hear: Callable[[logging.LogRecord], None]) -> Iterator[None]:
+    class Listener(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            texts.append(record.getMessage())
+            hear(record)
 
-    logger, handler = logging.getLogger("h3_packs"), Collect()
+    logger, handler = logging.getLogger("h3_packs"), Listener()
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        yield texts
+        yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

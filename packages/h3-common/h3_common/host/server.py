@@ -70,6 +70,13 @@ def executing() -> tuple[str, str] | None:
     return None if context is None else (context.prompt_id, context.node_id)
 
 
+def is_cancel(error: BaseException) -> bool:
+    """Whether `error` is how the host stops a run when the user cancels it."""
+    from comfy.model_management import InterruptProcessingException
+
+    return isinstance(error, InterruptProcessingException)
+
+
 def job(server: Any, prompt_id: str) -> Job:
     queue = server.prompt_queue
     running, waiting = queue.get_current_queue_volatile()

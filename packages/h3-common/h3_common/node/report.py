@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import summaries
+from .facts import Facts
 
 log = logging.getLogger("h3_packs")
 
@@ -25,14 +26,15 @@ class Reporter:
     def warn(self, text: str) -> None:
         log.warning("[%s] %s", self.title, text)
 
-    def show(self, text: str) -> None:
+    def show(self, text: str, facts: Facts | None = None) -> None:
         """Put `text` on the node, and in the log. It replaces what the node said in the same sampling run.
 
         The first two lines say in plain words what happened and what to do. The front end folds the others away.
+        Programs get `facts` beside the text, so build the text from the same values.
         """
-        self.info(text)
+        log.info("[%s] %s", self.title, text, extra={"facts": facts or Facts()})
         if self.node_id is not None:
-            summaries.send(self.node_id, text)
+            summaries.send(self.node_id, text, facts=facts)
 
     def show_ignored(self, later_title: str) -> None:
         """Say that a later node has taken this one's place, unless this one served another sampler of the prompt."""

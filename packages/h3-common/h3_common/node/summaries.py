@@ -13,6 +13,7 @@ that sampler's result. Each is kept as a dict of strings, which packs of other r
 import hashlib
 import json
 import re
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,26 +21,33 @@ from contextvars import ContextVar
 from typing import Any, Literal
 
 from .. import host
+from .facts import Facts, RunFacts
 from .front_end import shared
 
-Entry = dict[str, str]
+Entry = dict[str, Any]
 
 _NEWS = "h3-packs.summary"  # the event that has a browser ask for its summaries again
 _MOST_IDS = 1000  # in one request, which holds up the whole server while it is answered
-_pass = ContextVar("pass", default="")
+_pass: ContextVar[tuple[str, RunFacts | None]] = ContextVar("pass", default=("", None))
 
 
 @contextmanager
-def one_pass() -> Iterator[None]:
+def one_pass(steps: int | None = None) -> Iterator[None]:
     """Around a sampling run. Within it a node's later text replaces its earlier one, and other runs' texts stay."""
-    token = _pass.set(uuid.uuid4().hex)
+    run, started = RunFacts(steps=steps, seconds=None, outcome="running"), time.perf_counter()
+    token = _pass.set((uuid.uuid4().hex, run))
     try:
         yield
+        run["outcome"] = "finished"
+    except BaseException as error:
+        run["outcome"] = "cancelled" if host.server.is_cancel(error) else "failed"
+        raise
     finally:
+        run["seconds"] = time.perf_counter() - started
         _pass.reset(token)
 
 
-def send(node_id: str, text: str, kind: Literal["report", "ignored"] = "report") -> str:
+def send(node_id: str, text: str, kind: Literal["report", "ignored"] = "report", facts: Facts | None = None) -> str:
     """Keep `text` for a node, and tell the client that queued the prompt. Returns all that the node now says."""
     server = host.server.prompt_server()
     if server is None:  # a script, which has no node to show it on
@@ -49,7 +57,7 @@ def send(node_id: str, text: str, kind: Literal["report", "ignored"] = "report")
         job = host.server.job(server, prompt_id)
         inputs = digests(job.prompt, [during]).get(during, "")
         entry = {"prompt": prompt_id, "node": node_id, "text": text, "kind": kind, "during": during, "inputs": inputs}
-        shared(server)["summaries"].append(entry | {"pass": _pass.get()})
+        shared(server)["summaries"].append(entry | {"pass": _pass.get()[0], "run": _pass.get()[1], "facts": facts})
         text = texts(server, job)[node_id]
         if server.client_id is None:  # the host would send it to every browser
             return text

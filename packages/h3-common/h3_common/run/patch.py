@@ -105,7 +105,7 @@ def _scoped(
         shapes = kwargs.get("latent_shapes") or [noise.shape]
         masked = (args[0] if args else kwargs.get("denoise_mask")) is not None
         schedule = Schedule(tuple(sigmas.tolist()), *shifts)
-        with one_pass(), ExitStack() as exits:
+        with one_pass(schedule.steps), ExitStack() as exits:
             run = Run(guider.model_patcher, own, schedule, sampler, exits, guider, shapes, masked)
             exits.enter_context(scope(run))
             return executor(noise, latent_image, run.sampler, sigmas, *args, **kwargs)
