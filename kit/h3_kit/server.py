@@ -52,12 +52,45 @@ class Outcome:
     filed: bool = False  # whether the prompt is in the history. The server announces its ending before that.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Server:
-    process: subprocess.Popen[bytes]
-    port: int
-    base: Path
+    base: Path  # its models, nodes, inputs and outputs
     log: Path
+    threads: int | None = None
+    port: int = field(init=False)
+    process: subprocess.Popen[bytes] = field(init=False)
+
+    def start(self) -> None:
+        """Start ComfyUI on a free local port, and wait for it. After `kill`, it starts on the same folder."""
+        with socket.create_server((_LOOPBACK, 0)) as probe:
+            self.port = probe.getsockname()[1]
+        command = [sys.executable, str(host.locate() / "main.py"), *host.device_flags()]
+        command += ["--listen", _LOOPBACK, "--port", str(self.port), "--base-directory", str(self.base)]
+        # The default database is a file in the checkout, which a second server would find locked.
+        command += ["--database-url", "sqlite:///:memory:", "--disable-api-nodes"]
+        command += ["--cache-classic"]  # keeps the last prompt's outputs only, so that memory does not grow by design
+        env = os.environ | ({"OMP_NUM_THREADS": str(self.threads)} if self.threads else {})
+        with self.log.open("ab") as sink:
+            earlier = sink.tell()
+            self.process = subprocess.Popen(
+                command, cwd=self.base, env=env, stdin=subprocess.PIPE, stdout=sink, stderr=sink, start_new_session=True
+            )
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            # By its log and not by asking the port, which another program may have taken since we chose it.
+            while f"go to: {self.url}".encode() not in self.log.read_bytes()[earlier:]:
+                if self.process.poll() is not None or time.monotonic() > deadline:
+                    raise self.stopped("before it was ready")
+                time.sleep(0.2)
+        except BaseException:
+            self.kill()
+            raise
+
+    def kill(self) -> None:
+        """End ComfyUI at once, as a crash does. A prompt that is being followed raises ServerError."""
+        with self.process:  # closes its standard input
+            self.process.kill()
+            self.process.wait()
 
     @property
     def url(self) -> str:
@@ -144,8 +177,9 @@ def running(
     threads: int | None = None,
 ) -> Iterator[Server]:
     """A server on a free local port, with every pack, the kit's nodes and the miniature. It ends with the block."""
-    main = host.locate() / "main.py"
-    with tempfile.TemporaryDirectory(prefix="h3-packs-") as folder, log.open("wb") as sink:
+    host.locate()  # a wrong COMFYUI_PATH is named before anything is made
+    log.write_bytes(b"")
+    with tempfile.TemporaryDirectory(prefix="h3-packs-") as folder:
         base = Path(folder)
         _link(base / "custom_nodes", [*PACKS, *custom_nodes])
         _link(base / "models" / "diffusion_models", [miniature.checkpoint(), *checkpoints])
@@ -153,36 +187,15 @@ def running(
         (base / "custom_nodes" / "h3_kit_nodes.py").write_text(_KIT_STUB)
         if output is not None:
             (base / "output").symlink_to(output.absolute(), target_is_directory=True)
-        with socket.create_server((_LOOPBACK, 0)) as probe:
-            port = probe.getsockname()[1]
-        command = [sys.executable, str(main), *host.device_flags(), "--listen", _LOOPBACK, "--port", str(port)]
-        # The default database is a file in the checkout, which a second server would find locked.
-        command += ["--base-directory", folder, "--database-url", "sqlite:///:memory:", "--disable-api-nodes"]
-        command += ["--cache-classic"]  # keeps the last prompt's outputs only, so that memory does not grow by design
-        env = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-        with subprocess.Popen(
-            command, cwd=base, env=env, stdin=subprocess.PIPE, stdout=sink, stderr=sink, start_new_session=True
-        ) as process:
-            try:
-                server = Server(process, port, base, log)
-                _await_start(server)
-                yield server
-            finally:
-                process.kill()  # all its state is in the temporary folder
-                process.wait()  # Popen itself does not wait after a Ctrl+C
+        server = Server(base, log, threads)
+        server.start()
+        try:
+            yield server
+        finally:
+            server.kill()  # all its state is in the temporary folder
 
 
 def _link(folder: Path, targets: Iterable[Path]) -> None:
     folder.mkdir(parents=True)
     for name, target in {target.name: target for target in targets}.items():
         (folder / name).symlink_to(target.absolute(), target_is_directory=target.is_dir())
-
-
-def _await_start(server: Server) -> None:
-    deadline = time.monotonic() + _START_SECONDS
-    while server.process.poll() is None and time.monotonic() < deadline:
-        # By its log and not by asking the port, which another program may have taken since we chose it.
-        if f"go to: {server.url}" in server.log.read_text(errors="replace"):
-            return
-        time.sleep(0.2)
-    raise server.stopped("before it was ready")

@@ -17,6 +17,10 @@ class Facts(TypedDict, total=False):
     recoveries: int  # how often memory ran out, and the run went on with a saving
     error: dict[str, float]  # of "picture" and "sound": the distance from the exact result, as a share of its size
     fingerprint: str  # equal in two runs that computed in the same way
+    resumed_from_step: int  # the first step that was not taken from disk
+    reused_evaluations: int  # taken from disk
+    kept_bytes: int  # on disk
+    unfinished_seeds: list[int]  # of other runs that could go on from disk
     stood_down: str  # why the node did not do its job, in words
 
 
