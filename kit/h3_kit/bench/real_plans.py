@@ -8,6 +8,7 @@ from h3_common.memory import footprint
 from h3_common.memory.budget import Scenario
 from h3_common.memory.clip import Clip
 from h3_common.memory.sizes import Sizes
+from h3_residency.job.lengths import lasting, longest_sampled
 
 from .. import foreign, host, real_size
 from ..real_size import GIB
@@ -44,7 +45,7 @@ def block_bytes(rows: int) -> float:
 
 
 def _scenario(model: Any, width: int, height: int, frames: int) -> Scenario:
-    clip = Clip(1, (width // 32) * (height // 32), 0, text=_TEXT_ROWS).lasting(frames)
+    clip = lasting(Clip(1, (width // 32) * (height // 32), 0, text=_TEXT_ROWS), frames)
     return Scenario.of(model, model.model_options, clip)
 
 
@@ -75,4 +76,4 @@ def _longest(model: Any) -> Iterator[tuple[object, ...]]:
     for gib in (6, 8, 12, 16, 24):
         with real_size.card(gib):
             sides = (864, 480), (1344, 768)
-            yield gib, *(_scenario(each, *size, 5).longest() for size in sides for each in (model, fitted))
+            yield gib, *(longest_sampled(_scenario(each, *size, 5)) for size in sides for each in (model, fitted))

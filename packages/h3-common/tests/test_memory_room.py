@@ -2,48 +2,20 @@
 
 import copy
 from contextlib import nullcontext
-from dataclasses import replace
 
 import pytest
 import torch
 from comfy.ldm.minimax import model as h3
 
 from h3_attn_chunk.host.blocks import takes_attention
-from h3_common.host.model import clones_v, frees_embedding
 from h3_common.memory.budget import Scenario
 from h3_common.memory.clip import Clip
 from h3_common.memory.demand import Demand
-from h3_common.memory.footprint import dead_embedding_bytes
-from h3_common.memory.limits import ANY_KERNEL, Limit
 from h3_common.memory.offload import PinnedOffload
 from h3_common.memory.storage import Store
+from h3_common.model.limits import ANY_KERNEL, Limit
 from h3_common.node.report import Reporter
 from h3_common.run.patch import patch_model
-
-
-@pytest.mark.parametrize("cloned", [False, True])
-def test_whether_v_is_cloned_is_found_by_what_attention_does(monkeypatch, cloned):
-    def forward(attn, x, transformer_options):
-        q, k, v = attn.qkv_proj(x)[None, None].chunk(3, dim=-1)
-        return transformer_options["optimized_attention_override"](None, q, k, v.contiguous() if cloned else v)
-
-    monkeypatch.setattr(h3.Attention, "forward", forward)
-    assert clones_v() == cloned
-
-
-@pytest.mark.parametrize("freed", [False, True])
-def test_whether_the_embedding_is_freed_is_found_by_what_the_model_does(monkeypatch, model, freed):
-    def forward(net, latents, timestep, context, transformer_options):
-        embedded = [net.video_patch_proj(latents[0].reshape(1, -1))]
-        hidden = embedded.pop().clone() if freed else embedded[0].clone()
-        transformer_options["patches_replace"]["dit"]["double_block", 0]({"img": hidden}, {})
-
-    monkeypatch.setattr(h3.MiniMaxH3Model, "_forward", forward)
-    state = torch.random.get_rng_state()
-    assert frees_embedding() == freed
-    assert torch.random.get_rng_state().equal(state)
-    sizes = replace(Demand.of(model, model.model_options).sizes, rows=100)
-    assert dead_embedding_bytes(sizes) == (0 if freed else sizes.width_bytes)
 
 
 @pytest.mark.parametrize("host_does", ["uses it", "drops it", "refuses it"])
@@ -79,12 +51,6 @@ def test_the_image_model_is_planned_as_a_clip_without_sound(model, monkeypatch):
     monkeypatch.setattr(net, "audio_latents_dim", None)
     assert picture.rows == 16 * 16 + 7
     assert Scenario.of(model, model.model_options, picture).budget().sampler == silent.sampler
-
-
-def test_a_wrapper_around_the_hosts_attention_changes_nothing(monkeypatch):
-    expected, forward = clones_v(), h3.Attention.forward
-    monkeypatch.setattr(h3.Attention, "forward", lambda *args, **kwargs: forward(*args, **kwargs))
-    assert clones_v() == expected
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from ._common.memory.demand import chunks_blocks, stock_way
+from ._common.memory.footprint import stock_way
 from ._common.memory.sizes import Sizes
 from ._common.run.declarations import PROTOCOL, ChunkingOffer, Way, Ways, declared, require_protocol
 from .tuning import CHUNKED_SHARE
@@ -16,6 +16,10 @@ _WHOLE_PARTS_KEY = "h3_residency.whole_parts"  # of a run's own options
 
 def installed() -> bool:
     return _node() is not None
+
+
+def mode_set(model_options: dict[str, Any]) -> str:
+    return declared(model_options).get(PACK, {}).get("memory_mode", "stock")
 
 
 def ways_in(mode: str, model: Any, model_options: dict[str, Any]) -> Ways:
@@ -69,15 +73,12 @@ def _offer(mode: str, **chunk: int) -> ChunkingOffer:
     return offer  # type: ignore[return-value]  # None was refused
 
 
-def _after_stock(offers: list[Ways], **values: Any) -> list[Way]:
-    sizes = Sizes.known(**values)
-    chunked = [way for ways in offers for way in ways(**values) if chunks_blocks(way)]
+def _after_stock(offers: list[Ways], *, sizes: Sizes, **old: Any) -> list[Way]:
+    chunked = [way for ways in offers for way in ways(sizes=sizes, **old) if way["mode"] in MODES]
     return chunked if chunked and sizes.overflows else [stock_way(sizes), *chunked]
 
 
-def _guessed(**values: Any) -> list[Way]:
-    sizes = Sizes.known(**values)
-    peak = stock_way(sizes)["peak_bytes"]
-    if not (sizes.own_attention or sizes.control):
-        peak = int(CHUNKED_SHARE * peak)
-    return [Way(mode=LOW, chunk_tokens=0, peak_bytes=peak, host_bytes=0, uncounted=[])]
+def _guessed(*, sizes: Sizes, **_: Any) -> list[Way]:
+    way = stock_way(sizes)
+    share = 1 if sizes.own_attention or sizes.control else CHUNKED_SHARE
+    return [{**way, "mode": LOW, "chunked": True, "peak_bytes": int(share * way["peak_bytes"])}]

@@ -16,12 +16,13 @@ from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_minimax_h3 import EmptyMiniMaxH3LatentAV
 
 from h3_common import host as common_host
-from h3_common.memory.clip import LENGTHS
 from h3_common.node.report import size
 from h3_kit import foreign, host, memory, quantised, weights
 from h3_kit.bench.residency import TWELFTH, computing_in, in_mode, measured, plan, under_cap
 from h3_kit.sampling import Job, Shape, conditioning, drawn, keyframes, latent, references, sample
-from h3_residency import display, planner
+from h3_residency.job.lengths import LENGTHS
+from h3_residency.planning import report as planner
+from h3_residency.planning import summary as display
 from h3_residency.planning.inputs import clip_of, latent_shapes
 from h3_residency.planning.wiring import Wiring
 

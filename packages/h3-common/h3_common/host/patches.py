@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .attention import default_attention, registered_attention, will_prefer_attention
 from .options import Options
 
 PROJECTIONS = {"attn": ("qkv_proj", "out_proj"), "mlp": ("fc1", "fc2")}
@@ -127,12 +126,6 @@ def has_sparse_node(model: Any) -> bool:
     return any("block_sparse_attention" in keyed for keyed in model.callbacks.values())
 
 
-def has_own_kernel(model: Any) -> bool:
-    """Whether attention, without an override, runs the checkpoint's kernel or one that copies q and k into int8."""
-    quantising = map(registered_attention, ("sage", "sage3", "comfy_kitchen_int8"))
-    return default_attention() in quantising or will_prefer_attention(model)
-
-
 def slot_replacements(options: Options) -> list[Any]:
     return list(options.get("patches_replace", {}).get("dit", {}).values())
 
@@ -150,17 +143,6 @@ def keyed_wrappers(model: Any, *kinds: str) -> Iterator[tuple[str | None, Any]]:
     for wrappers in (model.wrappers, model.model_options["transformer_options"].get("wrappers", {})):
         for kind in kinds:
             yield from ((key, wrapper) for key, listed in wrappers.get(kind, {}).items() for wrapper in listed)
-
-
-def samples_as_the_host(guider: Any, sampler: Any) -> bool:
-    """Whether these two are known to hand the model the whole clip. Another pack's may hand it tiles or segments."""
-    import comfy.samplers
-    from comfy.extra_samplers import uni_pc
-    from comfy.k_diffusion import sampling
-
-    methods = guider.outer_sample, guider.inner_sample, guider.predict_noise, sampler.sample
-    home = inspect.getmodule(getattr(sampler, "sampler_function", None))
-    return home in (sampling, uni_pc) and all(is_written_in(method, comfy.samplers) for method in methods)
 
 
 def window_frames(model_options: dict[str, Any]) -> int:

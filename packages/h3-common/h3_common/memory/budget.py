@@ -4,17 +4,15 @@ Numbers in, verdict out. Every `auto` of every pack is decided here, together.
 """
 
 import math
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, NamedTuple
 
 from ..run.declarations import Way, declared
 from . import tuning
 from .card import Card
-from .clip import LENGTHS, Clip
-from .demand import Demand, chunks_blocks
+from .clip import Clip
+from .demand import Demand
 
 MIB = 2**20
 
@@ -34,7 +32,6 @@ class Budget(NamedTuple):
     resident: int
     ram_need: int  # what the run offloads to the system's RAM
     ram_room: int
-    uncounted: list[str]
     optional_cache: int = 0  # the part of `cache` that is there only because there is room, and so is not in `need`
 
     @property
@@ -72,45 +69,30 @@ class Scenario:
 
     def budget(self) -> Budget:
         """Of the fastest way that fits, or else of the one that needs least."""
-        budgets = self._budgets()
-        fitting = [budget for budget in budgets if budget.fits]
-        fitting = fitting or [budget for budget in budgets if budget.need <= budget.room]  # no way mends the RAM
-        if not fitting:
+        budgets = self.budgets()
+        on_device = [budget for budget in budgets if budget.need <= budget.room]
+        if not on_device:
             return min(budgets, key=lambda budget: budget.need)
-        first, second = fitting[0], fitting[min(1, len(fitting) - 1)]
-        # Chunked blocks are about as fast as whole ones, which are therefore not worth a byte that has to be fetched.
-        crowded = first.resident < second.resident or first.cache < second.cache
-        return second if crowded and not chunks_blocks(first.way) else first
+        fitting = [budget for budget in on_device if budget.fits] or on_device  # then no way mends the RAM
+        return min(fitting, key=lambda budget: (budget.way["last_resort"], self._seconds(budget, fitting[0])))
 
-    def must_stop(self, budget: Budget) -> bool:
-        """Whether the run would break the user's limit, or is certain to fail. Any other is worth a try."""
-        card = self.card
-        if card.limit and budget.need + card.available - budget.room > card.limit:
-            return True
-        if budget.fits or budget.uncounted or self.demand.may_be_split:  # another pack's code may need far less
-            return False
-        immovable = card.weights * (not card.offloads and not card.shared)
-        return immovable + self.demand.certain_bytes(self.clip) > card.total
-
-    def lasting(self, frames: int) -> "Scenario":
-        return replace(self, clip=self.clip.lasting(frames))
-
-    def longest(self, most: int = LENGTHS[-1]) -> int | None:
-        """The most frames, up to `most`, that fit at this resolution, or None if no length does."""
-
-        @cache
-        def leanest(frames: int) -> Budget:
-            return min(self.lasting(frames)._budgets(), key=lambda budget: (not budget.fits, budget.need))
-
-        # The host frees more for a longer clip, so a short one can fail where a long one fits. Both the need and the
-        # room grow with the length: below one that fails, skip all that need more than even it had.
-        end = bisect_right(LENGTHS, most)
-        while end and not (last := leanest(LENGTHS[end - 1])).fits:
-            end = bisect_right(LENGTHS, last.room, hi=end - 1, key=lambda frames: leanest(frames).need)
-        return LENGTHS[end - 1] if end else None
-
-    def _budgets(self) -> list[Budget]:
+    def budgets(self) -> list[Budget]:
+        """One for each way, the fewest cuts first."""
         return [self._budget(way) for way in self.demand.ways_for(self.clip)]
+
+    def _seconds(self, budget: Budget, least_cut: Budget) -> float:
+        """A model call on a fast card. Weights arrive while earlier blocks compute, so the slower of the two counts.
+
+        More cuts than those of `least_cut` pay only where the weights that they keep on the card are late otherwise.
+        """
+        card, way = self.card, budget.way
+        computing = 2 * card.blocks * self.demand.sized(self.clip).multiplications / tuning.OPERATIONS_A_SECOND
+        moved = card.weights - budget.resident
+        from_disk = max(0, moved - card.free_ram) if card.dynamic else 0  # otherwise all weights are in RAM already
+        moving = moved / tuning.BUS_BYTES_A_SECOND + from_disk / tuning.DISK_BYTES_A_SECOND
+        more_traffic = max(0, way["extra_bytes"] - least_cut.way["extra_bytes"]) / tuning.DEVICE_BYTES_A_SECOND
+        cutting = 0 if budget is least_cut else card.blocks * (tuning.CUTTING_SECONDS + more_traffic)
+        return max(computing, moving) + cutting
 
     def _budget(self, way: Way) -> Budget:
         card, demand, clip = self.card, self.demand, self.clip
@@ -149,6 +131,5 @@ class Scenario:
             resident=resident,
             ram_need=offloaded + way["host_bytes"] + demand.ram_latents * demand.latent_bytes(clip),
             ram_room=card.free_ram,
-            uncounted=list(dict.fromkeys((*demand.uncounted, *way["uncounted"]))),
             optional_cache=on_device - bound,
         )

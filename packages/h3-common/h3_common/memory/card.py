@@ -6,9 +6,8 @@ from typing import Any
 
 from .. import host
 from ..host.patches import extra_models
+from ..model.kernels import UNLIMITED
 from .clip import Clip
-
-UNLIMITED = 2**60
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,7 @@ from typing import Any
 
 from .. import host
 
-# The host's latent nodes snap a length to 17k + 5 frames, which is 5k + 2 latent frames, and stop at 3600.
-LENGTHS = range(5, 3600, 17)
-FPS, CHANNELS = 24, 2
-_TICKS_A_SECOND = 40
-_FRAMES_OF_LATENTS = (1, 4, 4, 4, 4)
+CHANNELS = 2  # of the sound
 
 Condition = tuple[int, Mapping[str, Any]]  # the rows of its text, and its values
 
@@ -46,26 +42,12 @@ class Clip:
     def rows(self) -> int:
         return self.text + self.references + self.audio + self.video
 
-    @property
-    def frames(self) -> int:
-        return frames_of(self.latent_frames)
-
-    def lasting(self, frames: int) -> "Clip":
-        """The same resolution and conditioning, at one of LENGTHS."""
-        ticks = round(frames / FPS * _TICKS_A_SECOND)
-        return replace(self, latent_frames=2 + 5 * LENGTHS.index(frames), audio=CHANNELS * ticks)
-
     def _under(self, text: int, values: Mapping[str, Any]) -> "Clip":
         keyframes, references = values.get("minimax_keyframes") or (), values.get("minimax_refs") or ()
         parts = [host.model.keyframe_rows(keyframe, self.frame_rows) for keyframe in keyframes]
         parts += [_reference_rows(reference) for reference in references]
         video, audio = (sum(part[stream] for part in parts) for stream in (0, 1))
         return replace(self, text=text, reference_video=video, reference_audio=audio)
-
-
-def frames_of(latent_frames: int) -> int:
-    cycles, rest = divmod(latent_frames, len(_FRAMES_OF_LATENTS))
-    return cycles * sum(_FRAMES_OF_LATENTS) + sum(_FRAMES_OF_LATENTS[:rest])
 
 
 def _reference_rows(reference: Mapping[str, Any]) -> tuple[int, int]:

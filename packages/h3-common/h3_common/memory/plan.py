@@ -2,22 +2,22 @@
 
 from dataclasses import replace
 
-from ..host.patches import samples_as_the_host, second_models
+from ..host.patches import second_models
 from ..host.sampling import is_sampler
 from ..node.report import log, size
 from ..run.declarations import PLAN_KEY, Plan
 from ..run.patch import Run
+from ..run.plan import current_plan, identity
 from . import tuning
 from .budget import Budget, Scenario
 from .clip import Clip
-from .demand import STOCK
+from .footprint import stock_way
+from .sizes import Sizes
 
 
 def plan_for(run: Run) -> Plan:
     """Call it on entering a run's scope: the outermost caller makes the plan, and those inside it inherit that one."""
-    plan: Plan | None = run.model_options.get(PLAN_KEY)
-    # A sampler may start a run of its own, on another latent, with the options of the run that it is in.
-    if plan is not None and plan["made_for"] == _identity(run):
+    if plan := current_plan(run):
         return plan
     try:
         scenario = scenario_of(run)
@@ -34,10 +34,11 @@ def cause_of(error: Exception) -> str:
 
 def do_without(run: Run, error: Exception) -> Plan:
     """A plan that changes nothing, for a run whose model cannot be read."""
-    cause = cause_of(error)
+    cause, way = cause_of(error), stock_way(Sizes(rows=0, hidden=0, heads=1, head_dim=0, ffn=0, itemsize=0))
     plan = run.model_options[PLAN_KEY] = Plan(
-        made_for=_identity(run),
-        mode=STOCK,
+        made_for=identity(run),
+        way=way,
+        mode=way["mode"],
         chunk_tokens=0,
         cache_place="cpu",
         reserve_bytes=0,
@@ -48,7 +49,7 @@ def do_without(run: Run, error: Exception) -> Plan:
         free_bytes=0,
         fits=True,
         rows=0,
-        sizes={},
+        sizes=None,
         reason=f"no plan ({cause})",
         uncounted=[],
         planned_bytes=0,
@@ -70,7 +71,6 @@ def scenario_of(run: Run) -> Scenario:
         calls=next((n for n, names in tuning.SAMPLERS_BY_CALLS.items() if is_sampler(run.sampler, names)), 1),
         sampler_latents=_sampler_latents(run.sampler, scenario.card.shared) + tuning.MASK_LATENTS * run.masked,
         ram_latents=tuning.BROWNIAN_LATENTS * tree_in_ram,
-        may_be_split=scenario.demand.may_be_split or not samples_as_the_host(run.guider, run.sampler),
     )
     return replace(scenario, demand=demand)
 
@@ -85,7 +85,8 @@ def adopt(run: Run, scenario: Scenario, budget: Budget) -> Plan:
         reason = f"{figures}, and {size(max(0, budget.room))} is there"
         reason += "" if budget.fits else "; nothing needs less, so it may not fit"
     plan = run.model_options[PLAN_KEY] = Plan(
-        made_for=_identity(run),
+        made_for=identity(run),
+        way=way,
         mode=way["mode"],
         chunk_tokens=way["chunk_tokens"],
         cache_place="cpu" if budget.cache_offloaded else "model",
@@ -97,9 +98,9 @@ def adopt(run: Run, scenario: Scenario, budget: Budget) -> Plan:
         free_bytes=budget.room - budget.need + budget.activations,
         fits=budget.fits,
         rows=scenario.clip.rows,
-        sizes=dict(vars(scenario.demand.sized(scenario.clip))),
+        sizes=scenario.demand.sized(scenario.clip),
         reason=reason,
-        uncounted=budget.uncounted,
+        uncounted=list(scenario.demand.uncounted),
         planned_bytes=budget.need + budget.optional_cache,
         failure="",
     )
@@ -112,7 +113,3 @@ def _sampler_latents(sampler: object, shared: bool) -> int:
         return tuning.BROWNIAN_LATENTS
     counts = (count for count, names in tuning.SAMPLERS_BY_LATENTS.items() if is_sampler(sampler, names))
     return next(counts, tuning.OTHER_SAMPLER_LATENTS)
-
-
-def _identity(run: Run) -> str:
-    return repr(([tuple(shape) for shape in run.latent_shapes], run.schedule.sigmas))

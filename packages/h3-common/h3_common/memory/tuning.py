@@ -1,4 +1,4 @@
-"""The chosen numbers of the memory plan. Everything else in it is arithmetic on tensor sizes."""
+"""The chosen numbers of the memory plan. Everything else in it is a bound on the sizes of tensors."""
 
 # The formulas count tensors, but allocators round them up and kernels keep workspace. On a CPU, with random weights,
 # the formulas alone were at most 5% below the measured peak (bf16, whose matrix products have the most workspace).
@@ -45,9 +45,11 @@ CONTROL_WIDTHS, REPLACEMENT_WIDTHS = 3, 1
 # first-block cache has the block's input and a residual.
 UNKNOWN_PATCH_WIDTHS = 2
 
-# The host's sparse attention projects this many rows at a time, into a byte for each value of q, k and v. The other
-# half byte is a guess at the kernel's scales and routes, whose sizes only its compiled code knows.
-SPARSE_CHUNK, SPARSE_CARRIER_BYTES = 4096, 3.5
+# An RTX 4090 in int8, on PCIe 4.0 and a solid-state disk. A slower card has longer to wait for its weights, so cuts that
+# do not pay here pay on none. The operations are from others' published times, and the rest from data sheets.
+OPERATIONS_A_SECOND = 500e12
+DEVICE_BYTES_A_SECOND, BUS_BYTES_A_SECOND, DISK_BYTES_A_SECOND = 900e9, 20e9, 2e9
+CUTTING_SECONDS = 0.002  # for the launches of a block that is cut further: some hundreds, of about 10 µs each
 
 # Merging a LoRA into a weight holds the weight, the LoRA's product and that product scaled.
 MERGING_COPIES = 3

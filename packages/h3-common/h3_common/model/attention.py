@@ -8,7 +8,7 @@ from .. import host
 from ..host import Options, patches
 
 OVERRIDE_SLOT = "optimized_attention_override"
-SPARSE_FROM_ROWS = 12_288  # by default, H3 Strict Attention's mode `sparse` leaves shorter clips dense
+SPARSE_FROM_ROWS = 12_288  # sparse attention gains nothing on a shorter clip, and the host's own leaves it dense
 
 
 def owner(patch: Any) -> str:
@@ -26,8 +26,8 @@ def override_owner(options: Options) -> str | None:
     return owner(options[OVERRIDE_SLOT]) if OVERRIDE_SLOT in options else None
 
 
-def takes_sparse(model: Any) -> bool:
-    """Whether H3 Strict Attention's mode `sparse` may be advised: it would neither refuse, nor displace a kernel."""
+def attention_is_stock(model: Any) -> bool:
+    """Whether kitchen's sparse kernel is there, and could run the attention of `model` without displacing another."""
     import comfy_kitchen
 
     net = host.model.uncompiled(model.get_model_object("diffusion_model"))
@@ -39,6 +39,9 @@ def takes_sparse(model: Any) -> bool:
         or host.attention.will_prefer_attention(model)
     )
     return not chosen and type(net) is host.model.h3_class() and hasattr(comfy_kitchen, "sol_attn")
+
+
+takes_sparse = attention_is_stock
 
 
 def attention_of(net: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What packs tell each other, in `model_options`. Only built-in values and callables, as each has its own classes.
+"""What packs tell each other, in `model_options`. Each has its own copy of every class, so none tests for one.
 
 A declared callable takes keywords only, and ignores those that it does not know.
 """
@@ -17,17 +17,24 @@ RECOVERY_KEY = "h3_packs.recovery.v1"  # of the same: a function that tells what
 CHUNKED_CALL_KEY = "h3_attn_chunk.call"  # of the model's wrapper in which a pack chunks a call
 
 
+STOCK = "stock"  # the `mode` of a model that runs as the host runs it
+
+
 class Way(TypedDict):
-    """One way to run the model, and its memory."""
+    """One way to run the model, and its memory. The first three fields mean something only to the pack that offers it."""
 
-    mode: str  # "stock", or a mode of h3-attn-chunk
+    mode: str
     chunk_tokens: int
+    cuts: int
+    chunked: bool  # whether blocks are computed in parts
     peak_bytes: int  # of one model call, with no margin
+    lasting_bytes: int  # the part of that which is held between two blocks
     host_bytes: int  # offloaded to the system's RAM
-    uncounted: list[str]  # what that peak leaves out
+    extra_bytes: int  # what one block reads and writes on the device beyond the host's own block
+    last_resort: bool  # it cuts another pack's code, which cannot be proved to give the same clip
 
 
-Ways = Callable[..., list[Way]]  # from the fields of `Sizes`: all that a pack may take, the fastest first
+Ways = Callable[..., list[Way]]  # from `sizes`, a `Sizes`: all that a pack may take, the fastest first
 
 
 class Saving(TypedDict):
@@ -55,6 +62,7 @@ class Declaration(TypedDict, total=False):
     # `schedule` and `traits`. Where every cache on a model declares it, it decides in place of the claim.
     cache_saving: Callable[..., float]
     cache_place: str  # "auto", "model" or "cpu"
+    cache_place_input: str  # the input of its node that sets the place
     # From `rows`, `target_rows`, `audio_rows`, `row_bytes`, `latent_bytes`, `steps` and `conditions`, and
     # where it is known `schedule`, as above.
     cache_memory: Callable[..., CacheMemory]
@@ -91,7 +99,8 @@ class Plan(TypedDict):
     """What was decided at the start of a run, from all declarations."""
 
     made_for: str  # tells this run from one that is started inside it
-    mode: str
+    way: Way
+    mode: str  # this and the next are those of `way`
     chunk_tokens: int
     cache_place: Literal["model", "cpu"]
     reserve_bytes: int
@@ -102,11 +111,11 @@ class Plan(TypedDict):
     free_bytes: int  # what is there for one model call
     fits: bool
     rows: int  # of the longest condition
-    sizes: dict[str, Any]  # the fields of `Sizes` for that condition, as `Ways` were given them
+    sizes: Any  # the `Sizes` of that condition
     reason: str
     uncounted: list[str]
     planned_bytes: int  # the need, and a cache that lies on the device only because there is room
-    failure: str  # why there is no plan, or else empty. The mode is then "stock", `sizes` is empty, and each figure 0.
+    failure: str  # why there is no plan, or else empty. The mode is then "stock", `sizes` is None, and each figure 0.
 
 
 def declared(model_options: dict[str, Any], reader: str = "the other h3-packs") -> dict[str, Declaration]:

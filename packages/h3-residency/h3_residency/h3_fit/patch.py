@@ -9,12 +9,12 @@ from typing import Any
 from .. import chunking
 from .._common import host
 from .._common.host.out_of_memory import is_out_of_memory
-from .._common.memory.gauge import gauge
 from .._common.memory.plan import adopt, do_without, scenario_of
 from .._common.memory.recovery import recovering
 from .._common.node.inputs import require_choice, require_range
 from .._common.node.report import Reporter
 from .._common.run.declarations import PACKS_KEY
+from .._common.run.gauge import gauge
 from .._common.run.patch import Run, patch_model
 from ..job.speed import Speed
 from ..job.stages import WholeJob

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from .. import chunking
-from .._common.memory.demand import chunks_blocks
-from .._common.memory.gauge import Reading
 from .._common.node.report import size
 from .._common.run.declarations import declared
+from .._common.run.gauge import Reading
 from ..job import words
+from ..job.lengths import frames_of
 from ..job.remedies import Remedies
 from ..job.speed import Speed
 from ..job.stages import SAMPLING, WholeJob
@@ -31,7 +31,9 @@ class FitSummary:
 
     def before(self, stopped: bool) -> str:
         outcome = " Stopped before the first step." if stopped else " Trying anyway." * bool(self._alternatives)
-        return self._text(self._verdict() + outcome, self._job.budget.uncounted, self._estimate * (not stopped))
+        return self._text(
+            self._verdict() + outcome, self._job.scenario.demand.uncounted, self._estimate * (not stopped)
+        )
 
     def after(self, reading: Reading, whole_parts: Sequence[str], recovered: Sequence[str]) -> str:
         """`whole_parts` are what H3 Low VRAM could not chunk, and `recovered` what was done after running out."""
@@ -40,9 +42,12 @@ class FitSummary:
             took += f" and {size(reading.peak_bytes)} beside the weights, of {size(reading.planned_bytes or 0)} planned"
         verdict = self._verdict()
         if recovered or self._alternatives:
-            verdict = f"Sampled {words.length(self._job.scenario.clip.frames)}"
+            verdict = f"Sampled {words.length(frames_of(self._job.scenario.clip.latent_frames))}"
             verdict += " after running out of memory." if recovered else ", though the plan said that it might not fit."
-        uncounted = [*self._job.budget.uncounted, *(f"what H3 Low VRAM could not split ({p})" for p in whole_parts)]
+        uncounted = [
+            *self._job.scenario.demand.uncounted,
+            *(f"what H3 Low VRAM could not split ({p})" for p in whole_parts),
+        ]
         second = " ".join(recovered) or self._action or "Nothing to change."
         return self._text(f"{verdict} {took}.", uncounted, [], second)
 
@@ -50,7 +55,7 @@ class FitSummary:
         lines = [f"This clip {self._verdict().replace('Does', 'does', 1)}", *self._causes]
         lines += [
             f"To mend it, {words.either(self._alternatives)}.",
-            *words.uncounted_notes(self._job.budget.uncounted),
+            *words.uncounted_notes(self._job.scenario.demand.uncounted),
         ]
         return " ".join([*lines, "With when_too_large at try anyway, it runs all the same."])
 
@@ -64,7 +69,7 @@ class FitSummary:
 
     def _verdict(self) -> str:
         job = self._job
-        card, frames = job.scenario.card, job.scenario.clip.frames
+        card, frames = job.scenario.card, frames_of(job.scenario.clip.latent_frames)
         if card.unread:
             return (
                 f"No verdict on {words.length(frames)}: the device's memory cannot be read, so give memory_limit_gib."
@@ -72,12 +77,12 @@ class FitSummary:
         if job.failing:
             return words.misfit(self._stage, frames, bool(card.withheld), sure=self.must_stop)
         place = words.place(self._stage, bool(card.withheld))
-        return f"{words.fits(job.budget.uncounted)} in {place}: sampling {words.length(frames)}."
+        return f"{words.fits(job.scenario.demand.uncounted)} in {place}: sampling {words.length(frames)}."
 
     def _settings(self) -> str:
         budget, scenario, card = self._job.budget, self._job.scenario, self._job.scenario.card
         done = []
-        if chunks_blocks(budget.way):
+        if budget.way["chunked"]:
             wired = chunking.PACK in declared(self._options)
             who = "H3 Low VRAM works" if wired else "Switched on H3 Low VRAM, which works"
             done.append(f"{who} in mode {budget.way['mode']}: the same clip in less memory.")

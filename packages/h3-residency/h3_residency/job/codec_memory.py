@@ -8,10 +8,12 @@ import torch
 
 from .. import host as codecs
 from .._common.host import layouts
-from .._common.memory.attention import FP32, kernel_in_force, kernel_workspace
-from .._common.memory.clip import CHANNELS, frames_of
+from .._common.memory.clip import CHANNELS
+from .._common.memory.sizes import kernel_in_force
 from .._common.memory.tuning import ALLOWANCE
+from .._common.model.kernels import FP32, kernel_workspace
 from ..tuning import AUDIO_DECODER_CHANNELS
+from .lengths import frames_of
 
 _RGB = 3
 _VISION_WIDTHS = 12  # a bound on a block of the vision tower: four hidden states, and its MLP twice at under four
@@ -106,8 +108,7 @@ def _transformer(vae: Any, patches: int, tile: int) -> float:
     heads, head_dim, inner = block.attn.heads, block.attn.dim_head, block.ff.w2.in_features
     width = rows * heads * head_dim * itemsize
     call = {"heads": heads, "queries": rows, "keys": rows, "head_dim": head_dim, "itemsize": itemsize}
-    call |= {"on_cpu": int(vae.device.type == "cpu"), "threads": torch.get_num_threads()}
-    workspace = kernel_workspace(kernel_in_force(vae.device), **call)
+    workspace = kernel_workspace(kernel_in_force(vae.device), **call, on_cpu=vae.device.type == "cpu")
     # The hidden state and its norm, with qkv, the normed q and k and their rotation, or with the gated MLP.
     attending = 7 * width + max(3 * width, width + workspace)
     feeding = 3 * width + 3 * rows * inner * itemsize

@@ -12,14 +12,17 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import chunking
+from .._common.host.patches import replaced_parts
 from .._common.memory.budget import Scenario
 from .._common.memory.demand import Cache
+from .._common.model.attention import owner
 from .._common.model.detect import compute_dtype
 from .._common.node.advice import Advice, rounded_up
 from .._common.node.report import size
 from .._common.run.declarations import Ways, declared
 from ..policies.policy import GIB
 from ..tuning import LIMIT_STEP_GIB, WORTH_SAYING
+from .lengths import frames_of
 from .stages import ENCODING, SAMPLING, WholeJob
 
 FITS, HELPS = "fits", "needs less"  # what a change promises by itself, and as one of several
@@ -46,7 +49,7 @@ class Remedies:
         found = []
         if failed.name not in ENCODING:
             found = [self._said(fixes) for fixes in self._sufficient(self._fixes)]
-            if frames := job.without_encoding().longest(job.scenario.clip.frames):
+            if frames := job.without_encoding().longest(frames_of(job.scenario.clip.latent_frames)):
                 found.append(Advice("Empty MiniMax H3 AV Latent", FITS, {"length": frames}).give())
         found += self._higher_limit()
         if failed.remedy:
@@ -65,8 +68,8 @@ class Remedies:
     def smallest_change(self) -> dict[str, Any] | None:
         """For the report: the fastest strategy and mode with which the job fits, or else the most of its frames do."""
         scenario, modes = self.job.scenario, [*chunking.MODES, chunking.AUTO]
-        if scenario.demand.memory_mode in modes and chunking.installed():
-            modes = modes[modes.index(scenario.demand.memory_mode) + 1 :]
+        if chunking.mode_set(self.options) in modes and chunking.installed():
+            modes = modes[modes.index(chunking.mode_set(self.options)) + 1 :]
         jobs = {}
         for mode, strategy in product((None, *modes), (None, "auto")):
             changed = _demanding(scenario, ways=self._ways_in(mode)) if mode else scenario
@@ -74,7 +77,7 @@ class Remedies:
             if not job.failing:
                 return {"strategy": strategy, "memory_mode": mode, "frames": None}
             jobs[strategy, mode] = job
-        lengths = {change: job.longest(scenario.clip.frames) or 0 for change, job in jobs.items()}
+        lengths = {change: job.longest(frames_of(scenario.clip.latent_frames)) or 0 for change, job in jobs.items()}
         (strategy, mode), frames = max(lengths.items(), key=lambda item: item[1])
         return {"strategy": strategy, "memory_mode": mode, "frames": frames} if frames else None
 
@@ -152,16 +155,20 @@ class Remedies:
             yield Fix(Advice(node, FITS, {name: "auto"}), partial(_demanding, caches=movable))
         yield Fix(Advice(node, FITS, action="remove"), partial(_demanding, caches=()))
 
+    @cached_property
+    def _owners(self) -> dict[str, str]:
+        return {kind: owner(patch) for kind, patch in replaced_parts(self.job.model).items()}
+
     @property
     def _attention_pack(self) -> str:
-        return self.job.scenario.demand.owners.get("attn", "").partition(".")[0]
+        return self._owners.get("attn", "").partition(".")[0]
 
     def _removal(self) -> Fix | None:
         """Only of a replaced `attn.forward`: never of the host's sparse attention, which a checkpoint may need."""
         demand, pack = self.job.scenario.demand, self._attention_pack
         if not pack or compute_dtype(self.job.model) is torch.float16:  # there it may be what prevents an overflow
             return None
-        theirs = {kind for kind, owner in demand.owners.items() if owner.partition(".")[0] == pack}
+        theirs = {kind for kind, owner in self._owners.items() if owner.partition(".")[0] == pack}
         gone: dict[str, Any] = {f"own_{kind}": 0 for kind in ("block", "mlp") if kind in theirs}
         sizes = replace(demand.sizes, own_attention=demand.sizes.sparse, **gone)
         return Fix(Advice(f"the attention node of {pack}", FITS, action="remove"), partial(_demanding, sizes=sizes))

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .._common.memory.clip import FPS, Clip, frames_of
-from .._common.memory.gauge import Reading
-from .._common.model.attention import SPARSE_FROM_ROWS, takes_sparse
+from .._common.memory.clip import Clip
+from .._common.model.attention import SPARSE_FROM_ROWS, attention_is_stock
 from .._common.node.advice import Advice
 from .._common.node.report import size
+from .._common.run.gauge import Reading
 from ..tuning import FEW_STEPS, WORTH_SAYING
 from . import words
+from .lengths import FPS, frames_of
 from .stages import WholeJob
 
 
@@ -70,7 +71,7 @@ class Speed:
         sparse = Advice("H3 Strict Attention", "computes less", {"mode": "sparse"}, action="add")
         barred = sizes.eager or sizes.override or sizes.own_attention or sparse.node in wired_later
         few = demand.schedule is None or demand.steps <= FEW_STEPS
-        if sizes.rows >= SPARSE_FROM_ROWS and few and not barred and takes_sparse(job.model):
+        if sizes.rows >= SPARSE_FROM_ROWS and few and not barred and attention_is_stock(job.model):
             yield f"Attention is {share:.0%} of the work. For speed at {FEW_STEPS} steps or fewer, {sparse.give()}."
         if sizes.scores and not sizes.workspace:
             yield "The attention in force builds score matrices. --use-pytorch-cross-attention usually needs far less."

@@ -11,11 +11,12 @@ from .. import tuning
 from .._common import host
 from .._common.memory.budget import Budget, Scenario
 from .._common.memory.card import Card
-from .._common.memory.clip import CHANNELS, LENGTHS, frames_of
+from .._common.memory.clip import CHANNELS
 from .._common.memory.plan import cause_of
 from .._common.memory.tuning import SLACK
 from . import codec_memory
 from .codec_memory import PIXELS_A_LATENT, Load
+from .lengths import LENGTHS, frames_of, lasting, longest_sampled
 
 TEXT, REFERENCES, SAMPLING, VIDEO, AUDIO = NAMES = (
     "text_encoding",
@@ -89,22 +90,25 @@ class WholeJob:
         if failed.name != SAMPLING:
             return True
         if scenario.adjusts:
-            return scenario.must_stop(self.budget)
-        return self.budget.need - self.budget.margin > self.budget.room and not self.budget.uncounted
+            card = scenario.card
+            if card.limit and self.budget.need + card.available - self.budget.room > card.limit:
+                return True
+            return not scenario.demand.uncounted and self.budget.way["peak_bytes"] > card.total
+        return self.budget.need - self.budget.margin > self.budget.room and not scenario.demand.uncounted
 
     def without_encoding(self) -> "WholeJob":
         """The stages that a patch or another length can mend."""
         return replace(self, encoder=None, conditions=())
 
     def lasting(self, frames: int) -> "WholeJob":
-        return replace(self, scenario=self.scenario.lasting(frames))
+        return replace(self, scenario=replace(self.scenario, clip=lasting(self.scenario.clip, frames)))
 
     def longest(self, most: int = LENGTHS[-1]) -> int | None:
         """The most frames, up to `most`, at which every stage fits. None if no length does, or for a picture."""
         if not self.scenario.clip.audio:
             return None
         decoded = self.longest_in((VIDEO, AUDIO), most)
-        sampled = self.scenario.longest(decoded) if decoded else None
+        sampled = longest_sampled(self.scenario, decoded) if decoded else None
         return sampled if sampled and not self.lasting(sampled).failing else None
 
     def longest_in(self, names: Sequence[str], most: int) -> int | None:

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from .._common.memory.budget import Budget, Scenario
-from .._common.memory.clip import FPS
-from .._common.memory.demand import chunks_blocks
 from .._common.node.report import size
+from .lengths import FPS
 from .stages import AUDIO, REFERENCES, SAMPLING, TEXT, VIDEO, JobStage
 
 BAR_CELLS = 24
@@ -74,7 +73,7 @@ def mending(alternatives: Sequence[str]) -> tuple[str, list[str]]:
 
 
 def sampling_details(scenario: Scenario, budget: Budget) -> Iterator[str]:
-    card, sizes, chunked = scenario.card, scenario.demand.sized(scenario.clip), chunks_blocks(budget.way)
+    card, sizes, chunked = scenario.card, scenario.demand.sized(scenario.clip), budget.way["chunked"]
     mode = budget.way["mode"] + f" with chunk_tokens {budget.way['chunk_tokens']}" * chunked
     yield (
         f"Sampling {sizes.rows:,} rows in mode {mode} needs {size(budget.need)} beside the weights, "

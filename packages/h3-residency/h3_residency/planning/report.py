@@ -12,6 +12,7 @@ from .._common.model.detect import require_h3
 from .._common.node.inputs import require_choice
 from .._common.node.report import size
 from ..job import words
+from ..job.lengths import frames_of, longest_sampled
 from ..job.remedies import Remedies
 from ..job.speed import Speed
 from ..job.stages import AUDIO, NAMES, SAMPLING, VIDEO, JobStage, WholeJob
@@ -139,12 +140,12 @@ def _prediction(bare: WholeJob, strategy: str, wiring: Wiring) -> dict[str, Any]
     clip, demand, budget, speed = job.scenario.clip, job.scenario.demand, job.budget, Speed(job)
     remedies = Remedies(searched, job.model.model_options)
     prediction = Prediction(
-        frames=clip.frames,
+        frames=frames_of(clip.latent_frames),
         text_rows=clip.text,
         reference_rows=clip.references,
         audio_rows=clip.audio,
         video_rows=clip.video,
-        memory_mode=demand.memory_mode,
+        memory_mode=chunking.mode_set(job.model.model_options),
         expected_mode=budget.way["mode"],
         chunk_tokens=budget.way["chunk_tokens"] or None,
         sampler_bytes=budget.sampler,
@@ -153,7 +154,7 @@ def _prediction(bare: WholeJob, strategy: str, wiring: Wiring) -> dict[str, Any]
     notes = [
         *words.sampling_details(job.scenario, budget),
         *speed.details(wiring.unseen),
-        *words.uncounted_notes(budget.uncounted),
+        *words.uncounted_notes(list(demand.uncounted)),
     ]
     return {
         "rows": clip.rows,
@@ -164,7 +165,7 @@ def _prediction(bare: WholeJob, strategy: str, wiring: Wiring) -> dict[str, Any]
         "prediction": asdict(prediction),
         "fit": asdict(_fit(job, remedies)),
         "stages": [asdict(_with_longest(stage, searched)) for stage in job.stages],
-        "uncounted": budget.uncounted,
+        "uncounted": list(demand.uncounted),
         "speed": speed.figures(),
         "causes": [*filter(None, [remedies.foreign_peak()]), *speed.causes(), *speed.estimate()],
         "notes": [*notes, *_caveats(job, strategy, wiring)],
@@ -173,9 +174,9 @@ def _prediction(bare: WholeJob, strategy: str, wiring: Wiring) -> dict[str, Any]
 
 def _with_longest(stage: JobStage, job: WholeJob) -> JobStage:
     if stage.name == SAMPLING:
-        return replace(stage, longest_frames=job.scenario.longest() if job.scenario.clip.audio else None)
+        return replace(stage, longest_frames=longest_sampled(job.scenario) if job.scenario.clip.audio else None)
     if stage.fits is False and stage.name in (VIDEO, AUDIO):
-        return replace(stage, longest_frames=job.longest_in([stage.name], job.scenario.clip.frames))
+        return replace(stage, longest_frames=job.longest_in([stage.name], frames_of(job.scenario.clip.latent_frames)))
     return stage
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .._common.memory.clip import LENGTHS
-from .._common.memory.demand import STOCK
 from .._common.node.report import size
+from .._common.run.declarations import STOCK
 from ..job import words
+from ..job.lengths import LENGTHS
 from ..job.stages import SAMPLING, VIDEO, JobStage
 from ..policies import gate
 from ..policies.policy import GIB, REPORT_ONLY
