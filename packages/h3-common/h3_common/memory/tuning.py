@@ -45,8 +45,8 @@ CONTROL_WIDTHS, REPLACEMENT_WIDTHS = 3, 1
 # first-block cache has the block's input and a residual.
 UNKNOWN_PATCH_WIDTHS = 2
 
-# An RTX 4090 in int8, on PCIe 4.0 and a solid-state disk. A slower card has longer to wait for its weights, so cuts that
-# do not pay here pay on none. The operations are from others' published times, and the rest from data sheets.
+# An RTX 4090 in int8, on PCIe 4.0 and a solid-state disk. A slower card has longer to wait for its weights, so cuts
+# that do not pay here pay on none. The operations are from others' published times, and the rest from data sheets.
 OPERATIONS_A_SECOND = 500e12
 DEVICE_BYTES_A_SECOND, BUS_BYTES_A_SECOND, DISK_BYTES_A_SECOND = 900e9, 20e9, 2e9
 CUTTING_SECONDS = 0.002  # for the launches of a block that is cut further: some hundreds, of about 10 µs each
