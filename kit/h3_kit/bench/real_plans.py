@@ -1,17 +1,17 @@
 """h3-residency at H3's real size, by arithmetic: against other people's GPU measurements, and for each size of card."""
 
+import json
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
+import torch
+
 from h3_common.memory import footprint
-from h3_common.memory.budget import Scenario
-from h3_common.memory.clip import Clip
 from h3_common.memory.sizes import Sizes
-from h3_residency.job.lengths import lasting, longest_sampled
 
 from .. import foreign, host, real_size
 from ..real_size import GIB
+from ..sampling import Job, latent
 from . import table
 
 _MIB = 2**20
@@ -44,9 +44,11 @@ def block_bytes(rows: int) -> float:
     return s.width_bytes + rows * s.rope * s.itemsize + block
 
 
-def _scenario(model: Any, width: int, height: int, frames: int) -> Scenario:
-    clip = lasting(Clip(1, (width // 32) * (height // 32), 0, text=_TEXT_ROWS), frames)
-    return Scenario.of(model, model.model_options, clip)
+def _report(model: Any, width: int, height: int, frames: int, text: int = _TEXT_ROWS) -> dict[str, Any]:
+    node = host.pack_node("h3-residency", "H3PacksResidencyStrategy")
+    words = [[torch.zeros(1, text, 1).expand(-1, -1, model.model.diffusion_model.hidden_size), {}]]
+    clip = latent(Job(shape=real_size.shape(width, height, frames)))
+    return json.loads(node.execute(model=model, latent=clip, conditioning=words).result[3])
 
 
 def _against_others(model: Any) -> Iterator[tuple[object, ...]]:
@@ -56,7 +58,7 @@ def _against_others(model: Any) -> Iterator[tuple[object, ...]]:
     patched = foreign.replaced_attention(model)
     with real_size.card(12):
         for (attention, frames), mib in _PROCESS_MIB.items():
-            need = _scenario(patched, 1376, 768, frames).budget().need / _MIB
+            need = _report(patched, 1376, 768, frames)["fit"]["need_bytes"] / _MIB
             yield (
                 f"1376×768, {frames} frames, {attention}",
                 f"{mib:,} MiB",
@@ -65,9 +67,9 @@ def _against_others(model: Any) -> Iterator[tuple[object, ...]]:
             )
     for (attention, gib, rows), outcome in _OUTCOMES.items():
         with real_size.card(gib):
-            scenario = _scenario(patched, 1376, 768, 243)
-            budget = replace(scenario, clip=replace(scenario.clip, reference_video=rows - scenario.clip.rows)).budget()
-        yield f"{rows:,} rows on {gib} GiB, {attention}", outcome, f"{budget.need / GIB:.1f} GiB", ""
+            beyond = rows - real_size.shape(1376, 768, 243).rows  # which stand for the text and the references
+            need = _report(patched, 1376, 768, 243, max(_TEXT_ROWS, beyond))["fit"]["need_bytes"]
+        yield f"{rows:,} rows on {gib} GiB, {attention}", outcome, f"{need / GIB:.1f} GiB", ""
 
 
 def _longest(model: Any) -> Iterator[tuple[object, ...]]:
@@ -76,4 +78,5 @@ def _longest(model: Any) -> Iterator[tuple[object, ...]]:
     for gib in (6, 8, 12, 16, 24):
         with real_size.card(gib):
             sides = (864, 480), (1344, 768)
-            yield gib, *(longest_sampled(_scenario(each, *size, 5)) for size in sides for each in (model, fitted))
+            reports = [_report(each, *size, 5) for size in sides for each in (model, fitted)]
+            yield gib, *(report["fit"]["longest_frames"] for report in reports)

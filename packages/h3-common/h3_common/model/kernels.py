@@ -32,11 +32,8 @@ def kernel_workspace(
 ) -> int:
     """`score_room` is the free memory that the call finds."""
     if name in BUILD_SCORES:  # the scores and their softmax, and afterwards a copy of the output
-        scores = (
-            queries * keys
-            if name == SPLIT
-            else _sub_quad_scores(queries, keys, head_dim, score_room // heads // itemsize)
-        )
+        room = score_room // (heads * itemsize)
+        scores = queries * keys if name == SPLIT else _sub_quad_scores(queries, keys, head_dim, room)
         return heads * itemsize * max(2 * scores, queries * head_dim)
     # Bytes for each value of q, for each value of k, and for each pair of a tile of queries and a key.
     bounds: dict[str, tuple[float, float, float]] = {

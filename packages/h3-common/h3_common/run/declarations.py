@@ -21,7 +21,7 @@ STOCK = "stock"  # the `mode` of a model that runs as the host runs it
 
 
 class Way(TypedDict):
-    """One way to run the model, and its memory. The first three fields mean something only to the pack that offers it."""
+    """One way to run the model, and its memory. Only the pack that offers it knows what the first three mean."""
 
     mode: str
     chunk_tokens: int

@@ -5,7 +5,7 @@ from .patch import Run
 
 
 def current_plan(run: Run) -> Plan | None:
-    """None if no pack on the model plans. Ask once the sampler has started: that pack's scope may be inside this one."""
+    """None if no pack on the model plans. Ask once the sampler has started: its scope may be inside this one."""
     plan: Plan | None = run.guider.model_options.get(PLAN_KEY)
     # A sampler may start a run of its own, on another latent, with the options of the run that it is in.
     return plan if plan is not None and plan["made_for"] == identity(run) else None

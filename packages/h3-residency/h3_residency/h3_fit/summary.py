@@ -21,6 +21,7 @@ class FitSummary:
     def __init__(self, job: WholeJob, options: dict[str, Any]) -> None:
         self._job, self._options = job, options
         remedies, speed = Remedies(job, options), Speed(job)
+        self._uncounted = job.scenario.demand.uncounted
         self.must_stop = job.certain
         (self._stage,) = (stage for stage in job.stages if stage.name == SAMPLING)
         self._alternatives = remedies.advice() if job.failing else []
@@ -31,9 +32,7 @@ class FitSummary:
 
     def before(self, stopped: bool) -> str:
         outcome = " Stopped before the first step." if stopped else " Trying anyway." * bool(self._alternatives)
-        return self._text(
-            self._verdict() + outcome, self._job.scenario.demand.uncounted, self._estimate * (not stopped)
-        )
+        return self._text(self._verdict() + outcome, self._uncounted, self._estimate * (not stopped))
 
     def after(self, reading: Reading, whole_parts: Sequence[str], recovered: Sequence[str]) -> str:
         """`whole_parts` are what H3 Low VRAM could not chunk, and `recovered` what was done after running out."""
@@ -45,7 +44,7 @@ class FitSummary:
             verdict = f"Sampled {words.length(frames_of(self._job.scenario.clip.latent_frames))}"
             verdict += " after running out of memory." if recovered else ", though the plan said that it might not fit."
         uncounted = [
-            *self._job.scenario.demand.uncounted,
+            *self._uncounted,
             *(f"what H3 Low VRAM could not split ({p})" for p in whole_parts),
         ]
         second = " ".join(recovered) or self._action or "Nothing to change."
@@ -55,7 +54,7 @@ class FitSummary:
         lines = [f"This clip {self._verdict().replace('Does', 'does', 1)}", *self._causes]
         lines += [
             f"To mend it, {words.either(self._alternatives)}.",
-            *words.uncounted_notes(self._job.scenario.demand.uncounted),
+            *words.uncounted_notes(self._uncounted),
         ]
         return " ".join([*lines, "With when_too_large at try anyway, it runs all the same."])
 
