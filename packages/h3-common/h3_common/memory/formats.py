@@ -4,7 +4,7 @@ With comfy-kitchen's compiled kernels, as on most GPUs, that is little more than
 torch, and have a tensor for every intermediate value.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,8 @@ _SLICE_VALUES = 2**26  # of the output, which the eager int8 kernel scales at a 
 FP8 = ("TensorCoreFP8Layout", "TensorCoreFP8E4M3Layout", "TensorCoreFP8E5M2Layout")
 MXFP8, NVFP4 = "TensorCoreMXFP8Layout", "TensorCoreNVFP4Layout"
 KNOWN = (INT8, W4A8, W4A4, *FP8, MXFP8, NVFP4, "TensorCoreAWQW4A16Layout", "TensorCoreSVDQuantW4A4Layout")
+_EAGER_UNPACKING = {W4A4: 15, W4A8: 16, NVFP4: 10, MXFP8: 9}  # bytes a value, by way of int32 and fp32
+_CPU_PACKING_BYTES = 0
 
 
 class Bounds(NamedTuple):
@@ -30,16 +32,18 @@ class Bounds(NamedTuple):
     reading: float = 0  # the weight: the kernel's own forms of it, in every call
     slices: float = 0  # one slice of the output
     activation: float = 0  # the MLP's activation, unless the kernel applies it as it quantises
+    packing: int = 0  # in all, for each thread
 
     def projection_bytes(self, rows: int, inputs: int, outputs: int) -> float:
         weight, written = inputs * outputs, rows * outputs
         product = max(self.reading * weight, self.outputs * written + self.slices * min(written, _SLICE_VALUES))
-        return max(self.unpacking * weight, self.kept * weight + self.inputs * rows * inputs + product)
+        held = self.kept * weight + self.inputs * rows * inputs + self.packing * torch.get_num_threads()
+        return max(self.unpacking * weight, held + product)
 
 
-def plain(itemsize: int) -> Bounds:
-    """Of weights in the compute type."""
-    return Bounds(outputs=itemsize, activation=itemsize)
+def plain(itemsize: int, on_cpu: bool = False) -> Bounds:
+    """Of weights in the compute type. For a 16-bit product a CPU packs a part of the weight, and sums in fp32."""
+    return Bounds(outputs=itemsize, activation=itemsize, packing=_CPU_PACKING_BYTES * (on_cpu and itemsize < FP32))
 
 
 def bounds_of(linears: Iterable[Any], dtype: torch.dtype, eager: bool, on_cpu: bool) -> Bounds:
@@ -48,36 +52,34 @@ def bounds_of(linears: Iterable[Any], dtype: torch.dtype, eager: bool, on_cpu: b
     return Bounds(*map(max, zip(*found, strict=True)))
 
 
-def _rows(linear: Any, dtype: torch.dtype, eager: bool, on_cpu: bool) -> Iterable[Bounds]:
+def _rows(linear: Any, dtype: torch.dtype, eager: bool, on_cpu: bool) -> Iterator[Bounds]:
     weight, size = linear.weight, dtype.itemsize
-    layout, params = layout_name(weight), getattr(weight, "_params", None)
-    if getattr(linear, "weight_function", ()) or (layout is None and weight.dtype != dtype):
-        yield plain(size)._replace(kept=size)
+    layout = layout_name(weight)
+    recast = weight.dtype != dtype or bool(getattr(linear, "weight_function", ()))
     if layout is None:
-        yield plain(size)
+        yield plain(size, on_cpu)._replace(kept=size * recast)
         return
-    dequantised = getattr(linear, "_full_precision_mm", True) or getattr(params, "correction", None) is not None
-    if dequantised:
-        unpacking = 15 if layout in (W4A4, W4A8) else 11
-        yield plain(size)._replace(kept=size, unpacking=unpacking if eager and layout not in FP8 else 2 * size)
-    if not dequantised or layout == INT8:  # the host gives an int8 fc2 to its kernel in either case
+    # The integer kernels quantise their own input. The others run only where the host does it, on a GPU that has them.
+    has_kernel = layout in (INT8, W4A8, W4A4) or not getattr(linear, "_full_precision_mm", True)
+    if recast or not has_kernel or getattr(weight._params, "correction", None) is not None:
+        unpacking = _EAGER_UNPACKING.get(layout, 2 * size) if eager else 2 * size
+        yield plain(size, on_cpu)._replace(kept=size, unpacking=unpacking)
+    if has_kernel and eager:
         by_channel = layout == W4A8 or (layout == INT8 and weight._params.scale.numel() > 1)
-        yield _eager(layout, size, by_channel, on_cpu) if eager else _compiled(layout, size)
-
-
-def _compiled(layout: str, size: int) -> Bounds:
-    return Bounds(outputs=size, inputs=1, kept=layout == W4A8, activation=size * (layout != INT8))
+        yield _eager(layout, size, by_channel, on_cpu)
+    elif has_kernel:
+        yield Bounds(outputs=size, inputs=1, kept=layout == W4A8, activation=size * (layout != INT8))
 
 
 def _eager(layout: str, size: int, by_channel: bool, on_cpu: bool) -> Bounds:
-    int8 = Bounds(outputs=FP32 + 2 * size, inputs=size + 2, reading=2, slices=FP32 * (2 + by_channel) - size)
-    wide = FP32 * on_cpu  # a CPU multiplies fp8 and fp4 as fp32
-    small_float = Bounds(outputs=size + wide, inputs=1 + max(size, wide), kept=wide, activation=size)
+    int8 = Bounds(outputs=FP32 + 2 * size, inputs=size + 2, reading=1.25, slices=FP32 * (2 + by_channel) - size)
+    wide = FP32 * on_cpu  # a CPU multiplies fp8 as fp32
+    fp8 = Bounds(outputs=size + 1.25 * wide, inputs=1 + size + wide, kept=2 * wide, activation=size)
     table = {
         INT8: int8,
-        W4A8: int8._replace(kept=1, unpacking=15, activation=size),
+        W4A8: int8._replace(kept=1, unpacking=_EAGER_UNPACKING[W4A8], activation=size),
         W4A4: Bounds(outputs=3 * size, inputs=size + 11.5, reading=11, activation=size),
-        MXFP8: small_float._replace(inputs=3 * FP32),
-        NVFP4: small_float._replace(inputs=8 * FP32),
+        MXFP8: fp8._replace(inputs=3 * FP32),
+        NVFP4: fp8._replace(inputs=8 * FP32),
     }
-    return table.get(layout, small_float)
+    return table.get(layout, fp8)

@@ -93,6 +93,8 @@ class ChunkingOffer(TypedDict):
     declaration: Declaration
     run_wrapper: Callable[..., Any]  # an OUTER_SAMPLE wrapper
     whole_parts: Callable[[], list[str]]  # after the run: what could not be chunked
+    unproved: Callable[[], str]  # after the run: a sentence, if another pack's code was given the clip in parts
+    left_behind: Callable[[], str]  # after the run: a sentence, if loading the model again would save more
 
 
 class Plan(TypedDict):
