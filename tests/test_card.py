@@ -1,22 +1,23 @@
-"""The pretend card itself, the survival suite on it, and the run of every test that is marked for it."""
+"""The pretend card itself, and the survival suite on it."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
-from h3_kit import ROOT, stack, weights
+from h3_kit import stack, weights
+from h3_kit.card import plugged_in
 from h3_kit.sampling import sample
 from h3_kit.survival import SHORT, Survives
 
 
-def test_the_tests_for_the_card_pass_on_it():
-    """ComfyUI chooses its device as it starts, so they need a process of their own."""
-    command = [sys.executable, "-m", "pytest", "--card", "--quiet", "-p", "no:cacheprovider"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-2_000:]
+def test_the_card_comes_and_goes_within_one_process():
+    import comfy.model_management as management
+
+    before = management.get_torch_device(), management.vram_state, torch.cuda.is_available
+    with plugged_in():
+        assert weights.random_model(weights.SMALL, 1).load_device == torch.device("cuda", 0)
+    assert (management.get_torch_device(), management.vram_state, torch.cuda.is_available) == before
 
 
 def test_views_follow_their_tensor_and_crossing_copies(card):

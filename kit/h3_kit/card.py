@@ -1,20 +1,23 @@
-"""A pretend card: it stands in for a GPU that is absent, so that ComfyUI starts as on one and really moves its weights.
+"""A pretend card: it stands in for a GPU that is absent, so that ComfyUI acts as on one and really moves its weights.
 
 Values stay on the CPU, and a storage is only marked as being on the card. Devices cannot be mixed, bytes are counted,
 and memory runs out. It shows nothing of kernels or their workspace, of time, or of the order of CUDA streams.
 """
 
-import functools
+import importlib
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from . import host
 
 CPU, DEVICE = torch.device("cpu"), torch.device("cuda", 0)
 GIB = 2**30
@@ -137,12 +140,30 @@ def _nothing(*_: Any, **__: Any) -> int:
     return 0
 
 
-@functools.cache
-def install() -> Card:
-    """Give this thread a card for good. Call it before `host.boot`."""
-    import comfy_kitchen  # noqa: F401  (first, so that it finds no GPU and takes its plain kernels)
+CARD = Card()
 
-    card, stream = Card(), Stream()
+
+@contextmanager
+def plugged_in() -> Iterator[Card]:
+    """Give this thread the card. A model that is made meanwhile is for the card, and one made before is not."""
+    host.prompt_server()  # First, or what is imported with the card in place would count on it for good.
+    import comfy.model_management as management
+    from comfy.cli_args import args
+
+    with ExitStack() as stack:
+        for (owner, name), stand_in in _stand_ins(CARD).items():
+            stack.enter_context(patch.object(owner, name, stand_in))
+        stack.enter_context(CARD)
+        stack.enter_context(patch.object(args, "cpu", False))
+        # The host finds its device, and all that follows from it, as it runs this module.
+        stack.callback(vars(management).update, dict(vars(management)))
+        importlib.reload(management)
+        stack.callback(torch.inference_mode()(management.unload_all_models))  # outside it the host cannot move weights
+        yield CARD
+
+
+def _stand_ins(card: Card) -> dict[tuple[Any, str], Any]:
+    stream = Stream()
     shell: Callable[..., Tensor] = Tensor._make_wrapper_subclass
 
     class Generator(torch.Generator):
@@ -150,7 +171,7 @@ def install() -> Card:
             return super().__new__(cls)
 
     properties = SimpleNamespace(name="Pretend card", major=8, minor=6, multi_processor_count=1)
-    vars(torch.cuda).update(
+    cuda = dict(
         dict.fromkeys(("current_device", "set_device", "synchronize", "empty_cache", "ipc_collect"), _nothing),
         is_available=lambda: True,
         is_current_stream_capturing=lambda: False,
@@ -173,12 +194,10 @@ def install() -> Card:
         current_stream=lambda *_: stream,
         cudart=lambda: SimpleNamespace(cudaHostRegister=_nothing, cudaHostUnregister=_nothing),
     )
-    vars(torch)["Generator"] = Generator
-    # These read their arguments before a mode sees them.
-    for name, stand_in in {
-        "record_stream": _nothing,
-        "is_pinned": lambda _: False,
-        "_make_wrapper_subclass": staticmethod(lambda *args, **how: shell(*args, **how | {"device": CPU})),
-    }.items():
-        setattr(Tensor, name, stand_in)
-    return card.__enter__()
+    return {(torch.cuda, name): stand_in for name, stand_in in cuda.items()} | {
+        (torch, "Generator"): Generator,
+        # These read their arguments before a mode sees them.
+        (Tensor, "record_stream"): _nothing,
+        (Tensor, "is_pinned"): lambda _: False,
+        (Tensor, "_make_wrapper_subclass"): staticmethod(lambda *args, **how: shell(*args, **how | {"device": CPU})),
+    }

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -46,13 +47,16 @@ def survivors(action: Callable[[], object], collect: bool) -> list[Tensor]:
     Without `collect`, those that a reference cycle holds count too. An exception's traceback is such a cycle.
     """
     gc.collect()
-    gc.freeze()  # hides all that exists now from `get_objects`
+    before = {id(tensor): weakref.ref(tensor) for tensor in _tensors()}
     gc.disable()
     try:
         action()
         if collect:
             gc.collect()
-        return [found for found in gc.get_objects() if type(found) is Tensor]
+        return [found for found in _tensors() if id(found) not in before or before[id(found)]() is not found]
     finally:
         gc.enable()
-        gc.unfreeze()
+
+
+def _tensors() -> list[Tensor]:
+    return [found for found in gc.get_objects() if type(found) is Tensor]

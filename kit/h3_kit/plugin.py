@@ -1,6 +1,8 @@
 """The pytest plugin of the workspace: the host, the miniature, the pretend card, and the marks `gpu` and `card`."""
 
-from collections.abc import Iterator
+import gc
+from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,10 @@ from . import host, miniature, summaries, weights
 pytest.register_assert_rewrite("h3_kit.survival", "h3_kit.cache_survival")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 hypothesis.settings.load_profile("seeded")
-_ON_THE_CARD = "runs on the pretend card: tests/test_card.py starts `pytest --card` for it"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--card", action="store_true", help="start ComfyUI on the pretend card, and run the tests for it")
+    parser.addoption("--card", action="store_true", help="the same as -m card")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -26,7 +27,6 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "card: needs a CUDA device, and the pretend card will do")
     if config.option.card:
         config.option.markexpr = config.option.markexpr or "card"
-        pretend.install()
     torch.set_num_threads(1)  # the tests run side by side, and torch's threads spin when they share a core
     try:
         host.boot()
@@ -39,28 +39,43 @@ def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Col
     return pytest.Dir.from_parent(parent, path=path)
 
 
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """A model is made for one device. With a parameter, a shared fixture is made again for the tests on the card."""
+    if "card" in metafunc.fixturenames or metafunc.definition.get_closest_marker("card"):
+        fixtures = {name: defined[-1] for name, defined in metafunc._arg2fixturedefs.items()}
+        if shared := [name for name, each in fixtures.items() if each.scope != "function" and not each.params]:
+            metafunc.parametrize(shared, [("card",) * len(shared)], indirect=True, ids=["card"])
+
+
 def pytest_itemcollected(item: pytest.Item) -> None:
     if "card" in getattr(item, "fixturenames", ()):
         item.add_marker("card")
 
 
+def pytest_collection_finish(session: pytest.Session) -> None:
+    # Each collection of garbage would walk all that was imported, which takes longer than most tests do.
+    if session.items and not session.config.option.collectonly:
+        host.prompt_server()
+        gc.collect()
+        gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    needs_a_device = item.get_closest_marker("card") and not torch.cuda.is_available()
+    with pretend.plugged_in() if needs_a_device or "card" in getattr(item, "fixturenames", ()) else nullcontext():
+        return (yield)
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker("gpu") and (item.config.option.card or not torch.cuda.is_available()):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a real CUDA device")
-    if item.get_closest_marker("card") and not torch.cuda.is_available():
-        pytest.skip(_ON_THE_CARD)
 
 
 @pytest.fixture
-def card(request: pytest.FixtureRequest) -> pretend.Card:
+def card() -> pretend.Card:
     """The pretend card with no model on it, for a test that sets its size or makes it run out."""
-    import comfy.model_management
-
-    if not request.config.option.card:
-        pytest.skip(_ON_THE_CARD)
-    with torch.inference_mode():  # as under the server: outside it the host cannot move weights
-        comfy.model_management.unload_all_models()
-    return pretend.install()
+    return pretend.CARD
 
 
 @pytest.fixture(scope="session")

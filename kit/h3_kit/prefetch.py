@@ -85,7 +85,7 @@ def _stand_ins(net: Any, home: torch.device, resident: bool, trace: Trace) -> di
     def as_tensor(allocation: Allocation, _device: Any) -> Tensor:
         tensor = allocation[0].tensor(*allocation[1:])
         if home.type == "cuda":
-            card.install().take(tensor, counted=False)
+            card.CARD.take(tensor, counted=False)
         return tensor
 
     return {
