@@ -1,13 +1,13 @@
 """A model call that runs out of memory is made again in a leaner way, and the clip is that of an undisturbed run."""
 
-import gc
 import inspect
 import re
 import sys
 import traceback
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import comfy.hooks
@@ -19,14 +19,17 @@ from comfy.cli_args import args
 
 from h3_common.node.report import Reporter
 from h3_common.run.declarations import Saving
+from h3_common.run.layer import Layer
 from h3_common.run.patch import patch_model
-from h3_common.run.stages import SavingRank
-from h3_kit import foreign, host, memory, prefetch, stack, weights
-from h3_kit.sampling import Job, Shape, sample, sample_counted
+from h3_common.run.stages import SavingRank, Stage
+from h3_kit import foreign, host, memory, prefetch, quantised, stack, weights
+from h3_kit.sampling import Job, Shape, blocks_run, sample, sample_counted
 
 SHORT = Job(steps=2, sampler="euler", shape=Shape(1, 4, 4, 2))
 LONG = replace(SHORT, shape=Shape(2, 40, 40, 4))
 WIDE = weights.Widths(448, 14, 32, 1024)  # on which the blocks, and not the latents, are the peak
+HOMES = str(host.locate()), str(Path(__file__).parents[1] / "packages")
+READ_FAILED = "HostBuffer.read_file_slice failed"
 
 
 @pytest.fixture(autouse=True)
@@ -35,12 +38,10 @@ def forget():
 
     def forget():
         for name, module in list(sys.modules.items()):
-            if name.endswith(".memory.recovery"):
-                module.CEILINGS.clear()
+            if name.endswith(".run.recovery"):
+                module.SHORTAGES.clear()
 
-    gc.freeze()  # each recovery collects garbage, which is slow among all the objects of the host
     yield forget
-    gc.unfreeze()
     forget()
 
 
@@ -57,21 +58,32 @@ def small(blocks=1):
     return weights.random_model(weights.SMALL, blocks)
 
 
-class Failures:
-    """Wraps a model's calls, and has the card refuse the allocations that `chosen(call, allocation)` picks in them."""
+class Failures(Layer):
+    """Counts the tries of model calls, and has the card refuse what `chosen(call, allocation)` picks in them."""
 
-    def __init__(self, card, chosen):
-        self.card, self.chosen, self.calls, self.count = card, chosen, 0, 0
+    def __init__(self, card, chosen=lambda *_: False):
+        self.card, self.chosen, self.calls, self.count, self.refusing = card, chosen, 0, 0, ExitStack()
 
     def on(self, model):
-        clone = model.clone()
-        clone.add_wrapper_with_key("apply_model", "failures", self)
-        return clone
+        @contextmanager
+        def scope(run):
+            run.add_layer(Stage.MEASURE, self, steady=True)
+            yield
 
-    def __call__(self, executor, *arguments, **keywords):
+        return patch_model(model, "failures", Reporter("Failures"), scope)
+
+    def savepoint(self):
+        return lambda: None
+
+    def watches_blocks(self, call):
+        return False
+
+    def before_call(self, call):
         self.calls, self.allocations = self.calls + 1, 0
-        with self.card.having(refuses=self.refuses):
-            return executor(*arguments, **keywords)
+        self.refusing.enter_context(self.card.having(refuses=self.refuses))
+
+    def end_call(self, call):
+        self.refusing.close()
 
     def refuses(self, _size):
         self.allocations += 1
@@ -80,8 +92,19 @@ class Failures:
         return refused
 
 
-def in_a_block():
-    return any(frame.f_code.co_name == "block_wrap" for frame, _ in traceback.walk_stack(None))
+def savings(shown):
+    """What the log says was done, in order. It then forgets what was shown."""
+    done = [text.partition(", so h3-packs ")[2] for text in shown if ", so h3-packs " in text]
+    shown.clear()
+    return done
+
+
+def kind(saving):
+    return next((word for word in ("cache", "other models", "weights") if word in saving), "chunks")
+
+
+def is_inside(function):
+    return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(None))
 
 
 def pinned_beside_weights(model):
@@ -89,37 +112,69 @@ def pinned_beside_weights(model):
     return {address for address in management.PINNED_MEMORY if address not in addresses}
 
 
+def too_little(card, model):
+    """The undisturbed clip, and the bytes in which its model call just fails."""
+    card.peak = 0
+    expected = sample(model, LONG)
+    return expected, int(card.used + 0.75 * (card.peak - card.used))
+
+
 @pytest.mark.parametrize("node", [fit, low_vram])
 def test_on_a_card_that_has_less_than_it_says_the_run_goes_on_and_the_next_starts_lean(card, shown, node):
-    model, card.peak = weights.random_model(WIDE, 1), 0
-    expected = sample(model, LONG)
-    usable = card.used + 0.75 * (card.peak - card.used)
-    counted = Failures(card, lambda *_: False)
+    model, tries = weights.random_model(WIDE, 1), Failures(card)
+    expected, usable = too_little(card, model)
     with card.having(usable=usable):
-        assert min(sample(node(counted.on(model)), LONG).decibels_from(expected)) >= 100
-        assert shown[-1].splitlines()[1].startswith("It ran out of memory in step 1, so it took mode low_vram.")
-        assert counted.calls == LONG.steps + 1
-        sample(node(counted.on(model)), LONG)
-        assert shown[-1].splitlines()[1].startswith("An earlier run ran out of memory, so it took mode low_vram.")
-        assert counted.calls == 2 * LONG.steps + 1
-        sample(node(model), SHORT)
-        assert "ran out" not in shown[-1]
+        assert min(sample(node(tries.on(model)), LONG).decibels_from(expected)) >= 100
+        assert "It ran out of memory in step 1, so it " in shown[-1]
+        taken, tries.calls = savings(shown), 0
+        sample(node(tries.on(model)), LONG)
+        assert "A clip of this size ran out of memory earlier" in shown[-1]
+        assert (savings(shown), tries.calls) == (taken, LONG.steps)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("node", [fit, low_vram])
+def test_what_another_program_takes_for_one_clip_costs_later_clips_nothing(card, shown, node, step):
+    model, whole = weights.random_model(WIDE, 1), card.capacity
+    expected, left = too_little(card, model)
+
+    def another_program_starts(call, _):
+        card.capacity = left if call >= step else whole
+        return False
+
+    with card.having(capacity=whole):
+        clip = sample(node(Failures(card, another_program_starts).on(model)), LONG)
+    assert min(clip.decibels_from(expected)) >= 100 and savings(shown)
+    assert sample(node(model), LONG).equals(expected)
+    assert not any("ran out" in text for text in shown)
+
+
+def test_a_failure_after_a_step_that_fitted_teaches_nothing(card, shown):
+    model = small()
+    sample(low_vram(Failures(card, lambda call, _: call == 2).on(model)), SHORT)
+    assert savings(shown)
+    sample(low_vram(Failures(card).on(model)), SHORT)
+    assert savings(shown) == []
+
+
+def test_a_shorter_clip_beside_an_idle_model_takes_nothing_from_a_longer_ones_failure(card, shown):
+    model, idle = small(), weights.random_model(WIDE, 1)
+    sample(low_vram(Failures(card, lambda call, _: call == 1).on(model)), replace(SHORT, shape=Shape(2, 8, 8, 4)))
+    assert len(savings(shown)) == 1
+    sample(idle, SHORT)
+    sample(low_vram(model), SHORT)
+    assert (savings(shown), idle.loaded_size()) == ([], idle.model_size())
 
 
 @pytest.mark.parametrize("node", [fit, low_vram])
 def test_the_savings_come_in_order_and_only_when_all_are_used_up_does_the_run_stop(card, shown, node):
-    model = CACHES["hold"](weights.random_model(WIDE, 1))
-    long = replace(LONG, shape=Shape(6, 64, 64, 4))  # on which smaller chunks save something
+    model, idle = CACHES["hold"](weights.random_model(WIDE, 1)), small()
+    sample(idle, SHORT)
     with pytest.raises(torch.OutOfMemoryError, match="shorter or smaller clip"):
         # The first try gets as far as the cache's first tensor.
-        sample(node(Failures(card, lambda call, _: call > 1 or in_a_block()).on(model)), long)
-    taken = [
-        text.partition("h3-packs ")[2] for text in shown if text.startswith("It ran out of memory in step 1, so h3")
-    ]
-    kinds = list(dict.fromkeys("weights" if "weights" in what else what for what in taken if "chunks" not in what))
-    assert kinds == ["moved the cache to RAM.", "took mode low_vram.", "took mode ultra_low_vram.", "weights"]
-    assert any(what.startswith("made chunks of") for what in taken)
-    assert model.loaded_size() < model.model_size() / 10
+        sample(node(Failures(card, lambda call, _: call > 1 or is_inside("block_wrap")).on(model)), LONG)
+    assert [each for each, _ in groupby(savings(shown), kind)] == ["cache", "other models", "chunks", "weights"]
+    assert model.loaded_size() < model.model_size() / 10 > idle.loaded_size()
 
 
 def test_a_mode_that_the_user_set_stays(card, shown):
@@ -128,8 +183,42 @@ def test_a_mode_that_the_user_set_stays(card, shown):
         sample(low_vram(Failures(card, lambda call, _: call == 1).on(model), "normal"), LONG)
     clip = sample(fit(low_vram(Failures(card, lambda call, _: call == 1).on(model), "normal")), SHORT)
     assert clip.equals(sample(model, SHORT))
-    assert "of weights to RAM" in next(text for text in reversed(shown) if text.startswith("[H3 Fit]"))
-    assert not any("took mode" in text for text in shown)
+    assert "weights to RAM" in said_by_fit(shown) and "LoRA" not in said_by_fit(shown)
+    assert [kind(saving) for saving in savings(shown)] == ["weights"]
+
+
+def said_by_fit(shown):
+    return next(text for text in reversed(shown) if text.startswith("[H3 Fit]"))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_fp8_weights_with_a_lora_move_last_and_the_summary_says_that_the_clip_changes(card, shown, lora):
+    def last_resort(run):
+        """As H3 Low VRAM's for another pack's code."""
+        run.offer_saving(Saving(rank=SavingRank.FOREIGN_CUTS, take=partial(next, iter(["cut their code"]), None)))
+        return nullcontext()
+
+    model = quantised.model(weights.build(weights.SMALL, 1).state_dict(), "fp8")
+    model = foreign.lora(model) if lora else model
+    expected, failures = sample(model, SHORT), Failures(card, lambda *_: model.loaded_size() == model.model_size())
+    clip = sample(fit(patch_model(failures.on(model), "last resort", Reporter("Last resort"), last_resort)), SHORT)
+    assert (min(clip.decibels_from(expected)) < 80) == ("applies a LoRA in another way" in said_by_fit(shown)) == lora
+    assert not lora or "same" not in said_by_fit(shown)
+    *before, last = savings(shown)
+    assert (kind(last), "cut their code." in before) == ("weights", lora)
+
+
+def test_weights_that_leave_under_a_compile_node_keep_their_lora_once(shown, card):
+    from comfy_api.torch_helpers.torch_compile import apply_torch_compile_factory
+
+    model = foreign.lora(small())
+    expected, swapping = sample(model, SHORT), model.clone()
+    # The node's swap, without the compiler, which would ask the real driver.
+    swapped = {"diffusion_model": torch.compiler.disable(model.model.diffusion_model)}
+    swapping.add_wrapper_with_key("apply_model", "compile", apply_torch_compile_factory(swapped))
+    for sampled in (fit(low_vram(Failures(card, lambda call, _: call == 2).on(swapping), "normal")), model):
+        assert min(sample(sampled, SHORT).decibels_from(expected)) >= 60
+    assert [kind(saving) for saving in savings(shown)] == ["weights"]
 
 
 def with_a_hook_lora(model):
@@ -149,21 +238,34 @@ def test_weights_that_leave_in_mid_run_keep_each_lora_once(card, shown, patch):
     assert any("step 2, so h3-packs moved" in text for text in shown)
 
 
-def test_under_dynamic_vram_weights_give_way_to_a_reserve_that_ends_with_the_run(card):
+def test_under_dynamic_vram_which_has_evicted_weights_itself_a_reserve_gets_one_try_and_is_not_learnt(card):
     before, reserves = management.EXTRA_RESERVED_VRAM, []
-    failures = Failures(card, lambda call, n: n == 1 and (reserves.append(management.EXTRA_RESERVED_VRAM) or call < 3))
+
+    def run(dynamic, failing):
+        reserves.clear()
+        noting = Failures(
+            card, lambda call, n: n == 1 and (reserves.append(management.EXTRA_RESERVED_VRAM) or failing(call))
+        )
+        sample(fit(low_vram(noting.on(dynamic), "normal")), SHORT)
+        return reserves
+
     with prefetch.dynamic_vram(small()) as (dynamic, _):
-        sample(fit(low_vram(failures.on(dynamic), "normal")), SHORT)
-    assert reserves == [before, card.capacity // 2, card.capacity, card.capacity]
-    assert before == management.EXTRA_RESERVED_VRAM
+        assert run(dynamic, lambda call: call == 1) == [before, card.capacity, card.capacity]
+        assert run(dynamic, lambda _: False) == [before, before]
+        with pytest.raises(torch.OutOfMemoryError):
+            run(dynamic, lambda _: True)
+    assert (reserves, management.EXTRA_RESERVED_VRAM) == ([before, card.capacity], before)
 
 
-@pytest.mark.parametrize("resident", [True, False])
-def test_dynamic_vrams_own_error_for_a_full_card_is_recovered_from(card, shown, monkeypatch, resident):
-    """The host does not take it for running out of memory. It comes between pinning a weight and noting that."""
+@pytest.mark.parametrize(
+    ("resident", "message"),
+    [(True, "VRAM grow failed: 4096 bytes"), (False, "VRAM grow failed: 4096 bytes"), (True, READ_FAILED)],
+)
+def test_dynamic_vrams_own_errors_for_a_full_card_are_recovered_from(card, shown, monkeypatch, resident, message):
+    """The host does not take them for running out of memory. They come between pinning a weight and noting that."""
     with prefetch.dynamic_vram(foreign.lora(small()), resident) as (dynamic, trace):
         expected, pages = sample(dynamic, SHORT), type(management.get_offload_stream(None).buffer)
-        failures, get = [RuntimeError("VRAM grow failed: 4096 bytes")], pages.get
+        failures, get = [RuntimeError(message)], pages.get
 
         def grow(buffer, size, offset):
             if failures and in_a_call.calls and type(buffer) is pages:
@@ -172,40 +274,64 @@ def test_dynamic_vrams_own_error_for_a_full_card_is_recovered_from(card, shown, 
 
         dynamic.partially_unload(dynamic.offload_device, 1)
         monkeypatch.setattr(pages, "get", grow)
-        in_a_call = Failures(card, lambda *_: False)
+        in_a_call = Failures(card)
         assert min(sample(low_vram(in_a_call.on(dynamic)), SHORT).decibels_from(expected)) >= 100
         assert (failures, trace.pins) == ([], 0)
     assert any(text.startswith("It ran out of memory in step 1") for text in shown)
 
 
+def test_a_file_that_can_never_be_read_is_not_blamed_on_memory(card):
+    def fail(*_):
+        raise RuntimeError(READ_FAILED)
+
+    with pytest.raises(RuntimeError, match=f"^{READ_FAILED}$"):
+        sample(fit(Failures(card, fail).on(small())), SHORT)
+
+
 def test_a_cache_that_holds_nothing_is_not_said_to_have_moved(card, shown):
-    failures = Failures(card, lambda call, _: call == 1)
-    sample(low_vram(failures.on(stack.wired(small(), ["cache"]))), SHORT)
-    assert [text for text in shown if ", so h3-packs" in text] == [
-        "It ran out of memory in step 1, so h3-packs took mode low_vram."
-    ]
+    sample(low_vram(Failures(card, lambda call, _: call == 1).on(stack.wired(small(), ["cache"]))), SHORT)
+    assert [kind(saving) for saving in savings(shown)] == ["chunks"]
 
 
-def test_what_a_run_has_just_learnt_is_not_put_down_to_an_earlier_one(card, shown):
-    failures = Failures(card, lambda call, _: call == 1)
+def test_beside_the_hosts_easycache_one_failure_anywhere_gives_the_same_clip(card):
+    from comfy_extras.nodes_easycache import EasyCacheNode
 
-    def growing(run):
-        """As a cache that stays where the user put it."""
-        run.offer_saving(Saving(rank=SavingRank.CACHE, held=lambda: 2**30 * (failures.calls > 1), take=lambda: None))
-        return nullcontext()
+    job, theirs = replace(SHORT, steps=10), EasyCacheNode.execute(small(), 0.5, 0.15, 0.95, False).result[0]
+    expected, evaluations = sample_counted(theirs, job)
+    assert 3 < evaluations < job.steps
+    for call in range(2, int(evaluations) + 1):
+        failures = Failures(card, lambda *at, call=call: at == (call, 20))
+        assert min(sample(fit(failures.on(theirs)), job).decibels_from(expected)) >= 100, call
+        assert (failures.count, failures.calls) == (1, evaluations + 1)
+    failures = FirstAllocations(lambda path: path.name == "nodes_easycache.py")
+    with card.having(refuses=failures):
+        assert sample(fit(theirs), job).equals(expected)
+    assert len(failures.places) > 5
 
-    sample(low_vram(patch_model(failures.on(small()), "cache", Reporter("Cache"), growing)), SHORT)
-    assert "of weights to RAM" in shown[-1] and "An earlier run" not in shown[-1]
+
+class FirstAllocations:
+    """Refuses the first allocation of each line, in the files that `chosen` picks."""
+
+    def __init__(self, chosen):
+        self.chosen, self.places = chosen, set()
+
+    def __call__(self, _size):
+        frame = allocating_frame()
+        place = frame.f_code.co_filename, frame.f_lineno
+        if place in self.places or not self.chosen(Path(place[0])):
+            return False
+        self.places.add(place)
+        return True
 
 
 def test_a_patch_that_draws_noise_draws_the_same_in_the_second_try(card):
-    def noisy(executor, x, *arguments, **keywords):
-        return executor(x + torch.randn(x.shape).to(x), *arguments, **keywords)
+    def noisy(block, extra):
+        return extra["original_block"]({**block, "img": block["img"] + torch.randn(block["img"].shape).to("cuda")})
 
     model = small()
-    model.add_wrapper_with_key("apply_model", "noisy", noisy)
+    model.set_model_patch_replace(noisy, "dit", "double_block", 0)
     clips = []
-    for sampled in (model, low_vram(Failures(card, lambda call, _: call == 1).on(model))):
+    for sampled in (model, low_vram(Failures(card, lambda call, _: call == 1 and is_inside("block_wrap")).on(model))):
         torch.manual_seed(0)
         clips.append(sample(sampled, SHORT))
     assert min(clips[1].decibels_from(clips[0])) >= 100
@@ -235,7 +361,9 @@ def test_beside_sparse_attention_an_error_changes_neither_clip_nor_receipt(shown
     if where == "kernel":
         monkeypatch.setattr(comfy_kitchen, "sol_attn", partial(then_fail, comfy_kitchen.sol_attn))
     else:
-        model.add_wrapper_with_key("apply_model", "fail", then_fail)
+        ending = Failures(None)
+        ending.before_call, ending.after_call = lambda _: None, partial(then_fail, lambda *_: None)
+        model = ending.on(model)
     expected, figures = run()
     calls, failing = 0, calls - 1
     clip, again = run()
@@ -244,12 +372,12 @@ def test_beside_sparse_attention_an_error_changes_neither_clip_nor_receipt(shown
     assert min(clip.decibels_from(expected)) >= 90
 
 
-def place_of_the_allocation():
-    """The innermost line of the host or of a pack."""
-    frame, homes = inspect.currentframe(), (str(host.locate()), str(Path(__file__).parents[1] / "packages"))
-    while not frame.f_code.co_filename.startswith(homes):
+def allocating_frame():
+    """The innermost one of the host or of a pack."""
+    frame = inspect.currentframe()
+    while not frame.f_code.co_filename.startswith(HOMES) or frame.f_code.co_name == "__torch_function__":
         frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_code.co_name
+    return frame
 
 
 @pytest.mark.parametrize(
@@ -274,7 +402,7 @@ def test_an_error_in_each_function_that_allocates(card, forget, patch, resident,
             assert not any(hasattr(module, "_prefetch") for module in model.model.modules())
         return clip, failures.count, trace.pins if trace else 0
 
-    expected, *_ = run(lambda allocation: not places.setdefault(place_of_the_allocation(), allocation))
+    expected, *_ = run(lambda allocation: not places.setdefault(allocating_frame().f_code, allocation))
     assert len(places) > 10
     for place, failing in places.items():
         clip, count, pins = run(failing.__eq__)
@@ -304,6 +432,31 @@ def test_beside_a_cache_an_error_in_any_step_changes_no_decision(card, forget, c
         assert failures.count == 1 and min(clip.decibels_from(expected)) >= 100, call
 
 
+@pytest.mark.parametrize("cache", ["forecast", "blocks"])
+def test_an_error_in_each_line_of_a_cache_and_the_sampler_leaves_the_clip_as_it_is(card, shown, cache):
+    """Outside the model, and so also in the rehearsal."""
+    model, job = fit(CACHES[cache](small(4))), replace(SHORT, steps=8)
+    expected, evaluations = sample_counted(model, job)
+    failures = FirstAllocations(lambda _: is_inside("_sample") and not is_inside("model_call"))
+    with card.having(refuses=failures):
+        clip, again = sample_counted(model, job)
+    assert clip.equals(expected) and again == evaluations < job.steps
+    assert {"rehearsal.py", "answers.py", "sampling.py"} <= {Path(file).name for file, _ in failures.places}
+    assert not any("Stood down" in text for text in shown)
+
+
+def test_a_cache_that_outgrows_the_card_between_two_model_calls_moves_to_ram(card, shown):
+    model, job = fit(CACHES["forecast"](small())), replace(SHORT, steps=8)
+    expected = sample(model, job)
+
+    def is_full(_size):
+        return len(ran) == 3 and not is_inside("model_call") and not any(", so h3-packs" in text for text in shown)
+
+    with blocks_run(model) as ran, card.having(refuses=is_full):
+        assert sample(model, job).equals(expected)
+    assert [kind(saving) for saving in savings(shown)] == ["cache"]
+
+
 def test_a_recovered_run_leaves_no_tensor_and_no_pin(card):
     model, job = stack.wired(small(3), ["block cache"]), replace(SHORT, steps=8)
     sample(model, job)
@@ -320,20 +473,19 @@ def test_a_recovered_run_leaves_no_tensor_and_no_pin(card):
 
 
 @pytest.mark.parametrize("node", [fit, low_vram])
-def test_the_malloc_graph_is_on_until_memory_runs_out_and_is_then_aborted(monkeypatch, node):
+def test_the_malloc_graph_is_on_until_memory_runs_out_and_is_then_aborted(card, monkeypatch, node):
     import comfy.model_prefetch
 
     monkeypatch.setattr(args, "disable_comfy_compiler", False, raising=False)  # the flag of hosts from 0.35
     events, cleanup = [], comfy.model_prefetch.cleanup_prefetch_queues  # which aborts the graph there
     monkeypatch.setattr(comfy.model_prefetch, "cleanup_prefetch_queues", lambda: events.append("abort") or cleanup())
 
-    def fail_in_step_2(executor, *arguments, **keywords):
+    def read_the_flag(executor, *arguments, **keywords):
+        """The host reads it before any wrapper of the model."""
         events.append("off" if args.disable_comfy_compiler else "on")
-        if len(events) == 2:
-            raise torch.OutOfMemoryError
         return executor(*arguments, **keywords)
 
     model = small()
-    model.add_wrapper_with_key("diffusion_model", "fail", fail_in_step_2)
-    sample(node(model), replace(SHORT, steps=3))
-    assert (events, args.disable_comfy_compiler) == (["on", "on", "abort", "off", "off"], False)
+    model.add_wrapper_with_key("diffusion_model", "flag", read_the_flag)
+    sample(node(Failures(card, lambda call, _: call == 2).on(model)), replace(SHORT, steps=3))
+    assert (events, args.disable_comfy_compiler) == (["on", "on", "abort", "off"], False)

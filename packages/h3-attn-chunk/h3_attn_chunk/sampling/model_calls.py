@@ -92,31 +92,31 @@ class ModelCalls:
             return sizes
         return replace(sizes, override=sizes.override or UNKNOWN)
 
-    def prepare(
-        self,
-        executor: Any,
-        x: Tensor,
-        sigma: Tensor,
-        c_concat: Any,
-        c_crossattn: Any,
-        control: Any,
-        transformer_options: host.Options,
-        **kwargs: Any,
-    ) -> Tensor:
-        """An APPLY_MODEL wrapper, which gives the call our wrapper of the model and our layers."""
-        options = {**transformer_options, "wrappers": dict(transformer_options["wrappers"])}
-        if self.mode != STOCK:
-            # Chunked code runs as it is written. A compiler would trace every chunk of every block.
-            loop.wrap_model(options, CHUNKED_CALL_KEY, torch.compiler.disable(self._run, recursive=self._chunks_blocks))
-        for stage, layer in self._layers.items() if self._chunks_blocks else ():
-            loop.install(options, stage, layer)
-        self._router.kernels.begin_call()
-        self.under_way, before = True, _allocated(x.device)
+    def install(self, run: Run) -> None:
+        host.options.add_wrapper(run.options, "apply_model", CHUNKED_CALL_KEY, self._prepare)
+        loop.wrap_model(run.options, CHUNKED_CALL_KEY, self._call)
+        loop.wrap_model(run.options, loop.LAYERS_KEY, loop._model_call)
+
+    def _prepare(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
         with host.memory.without_malloc_graph() if self._chunks_blocks else nullcontext():
-            output = executor(x, sigma, c_concat, c_crossattn, control, options, **kwargs)
+            return executor(*args, **kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _call(
+        self, executor: Any, x: Any, timestep: Tensor, context: Tensor, options: host.Options, *rest: Any, **kwargs: Any
+    ) -> Any:
+        layers = tuple(self._layers.items()) if self._chunks_blocks else ()
+        options = {**options, loop.LAYERS_KEY: (*options.get(loop.LAYERS_KEY, ()), *layers)}
+        self._router.kernels.begin_call()
+        self.under_way, before = True, _allocated(x[0].device)
+        if self.mode == STOCK:
+            output = executor(x, timestep, context, options, *rest, **kwargs)
+        else:
+            # Chunked code runs as it is written. A compiler would trace every chunk of every block.
+            run = torch.compiler.disable(self._run, recursive=self._chunks_blocks)
+            output = run(executor, x, timestep, context, options, *rest, **kwargs)
+            self._report_peak(x[0].device, *before)
         self.under_way = False
-        if self.mode != STOCK:
-            self._report_peak(x.device, *before)
         return output
 
     def _take(self, mode: str, chunk_tokens: int, expected: int) -> None:

@@ -5,14 +5,13 @@ from contextlib import closing, contextmanager, nullcontext
 
 import torch
 
-from .._common import host
 from .._common.host.out_of_memory import is_out_of_memory
 from .._common.memory.demand import STOCK
 from .._common.memory.plan import plan_for
 from .._common.memory.recovery import recovering
 from .._common.model.detect import compute_dtype
 from .._common.node.report import Reporter
-from .._common.run.declarations import CHUNKED_CALL_KEY, RECOVERY_KEY, Plan, Saving
+from .._common.run.declarations import RECOVERY_KEY, Plan, Saving
 from .._common.run.patch import Run
 from .._common.run.stages import SavingRank
 from ..planning.advice import advice
@@ -51,7 +50,7 @@ def _unplanned(plan: Plan, state: State) -> Iterator[None]:
 @contextmanager
 def _planned(plan: Plan, settings: Settings, state: State, reporter: Reporter, run: Run) -> Iterator[None]:
     calls, in_fp16 = ModelCalls(settings, state, reporter, run, plan), compute_dtype(run.model) == torch.float16
-    host.options.add_wrapper(run.options, "apply_model", CHUNKED_CALL_KEY, calls.prepare)
+    calls.install(run)
     if settings.mode == AUTO:
         run.offer_saving(Saving(rank=SavingRank.CHUNKS, held=calls.beyond_plan, take=calls.go_leaner))
     if plan["mode"] == NORMAL and calls.sizes.overflows:

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from .memory import loaded_models
+from .memory import free_memory, loaded_models, unloadable_bytes
+from .patches import second_models
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -18,6 +19,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     import comfy.model_management
 
     return bool(comfy.model_management.is_oom(error)) or str(error).startswith("VRAM grow failed")
+
+
+def may_be_out_of_memory(error: BaseException) -> bool:
+    """A full card can also fail Dynamic VRAM's read of a weight. So can a bad file, so that error keeps its words."""
+    return is_out_of_memory(error) or str(error).startswith("HostBuffer.read_file_slice failed")
 
 
 def abandon_call(net: Any, error: BaseException) -> None:
@@ -64,19 +70,64 @@ def raised_from_loras() -> Iterator[None]:
         logging.root.removeFilter(raise_again)
 
 
-def offloadable_bytes(device: torch.device) -> int:
-    return sum(int(patcher.loaded_size()) for patcher in _offloadable(device))
+def room(device: torch.device) -> int:
+    """What is free on `device`, and what the host's models hold there."""
+    return free_memory(device) + unloadable_bytes(device)
 
 
-def offload(device: torch.device, share: float) -> int:
-    """Move that share of the weights on `device` to RAM, from where the host casts them. Gives the bytes moved."""
-    wanted, moved = share * offloadable_bytes(device), 0
-    for patcher in _offloadable(device):
-        if moved < wanted:
-            hooks = patcher.current_hooks  # a LoRA on the conditioning, which the host takes off to move a weight
-            moved += int(patcher.partially_unload(patcher.offload_device, wanted - moved))
-            patcher.apply_hooks(hooks)
-    return moved
+def has_lora(patcher: Any) -> bool:
+    """The host merges it once into a weight on the device, and at each use into one in RAM, with other rounding."""
+    return bool(patcher.patches or patcher.hook_patches)
+
+
+class ResidentWeights:
+    """The weights on a run's device. They can move to RAM, from where the host casts them. A move gives its bytes."""
+
+    def __init__(self, guider: Any) -> None:
+        self._guider = guider
+        self._children: list[tuple[torch.nn.Module, dict[str, Any]]] = []
+
+    def note_modules(self) -> None:
+        """Within a model call a compile node swaps modules, and the host then finds no weight by its name."""
+        self._children = [(module, dict(module._modules)) for module in self._guider.model_patcher.model.modules()]
+
+    def move_idle(self) -> int:
+        return self._move([patcher for patcher in self._movable() if not self._is_used(patcher)], 1.0)
+
+    def move(self, share: float, with_lora: bool) -> int:
+        used = filter(self._is_used, self._movable())
+        return self._move([patcher for patcher in used if has_lora(patcher) == with_lora], share)
+
+    def _move(self, patchers: list[Any], share: float) -> int:
+        moved = 0
+        with self._modules_as_noted():
+            for patcher in patchers:
+                hooks = patcher.current_hooks  # a LoRA on the conditioning, which the host takes off to move a weight
+                moved += int(patcher.partially_unload(patcher.offload_device, share * patcher.loaded_size()))
+                patcher.apply_hooks(hooks)
+        return moved
+
+    @contextmanager
+    def _modules_as_noted(self) -> Iterator[None]:
+        swapped = [(module, noted, module._modules) for module, noted in self._children if module._modules != noted]
+        for module, noted, _ in swapped:
+            module._modules = noted
+        try:
+            yield
+        finally:
+            for module, _, present in swapped:
+                module._modules = present
+
+    def _is_used(self, patcher: Any) -> bool:
+        guider = self._guider
+        used = guider.model_patcher, *getattr(guider, "loaded_models", ()), *second_models(guider)
+        return any(patcher.model is each.model for each in used)
+
+    def _movable(self) -> list[Any]:
+        """Under Dynamic VRAM, unloading would take the LoRA off weights that are in use."""
+        device = self._guider.model_patcher.load_device
+        loaded = (patcher for patcher in loaded_models() if patcher.load_device == device != patcher.offload_device)
+        return [patcher for patcher in loaded if patcher.loaded_size() and not patcher.is_dynamic()]
 
 
 def _end_open_casts(error: BaseException) -> None:
@@ -91,9 +142,3 @@ def _end_open_casts(error: BaseException) -> None:
             noted = (getattr(module, "_prefetch", None) for module in names["comfy_modules"])
             if all(fetch is not names["prefetch"] for fetch in noted):
                 names["s"]._prefetch = names["prefetch"]  # by which the host's cleanup unpins it
-
-
-def _offloadable(device: torch.device) -> list[Any]:
-    """The longest unused first. Under Dynamic VRAM, unloading would take the LoRA off weights that are in use."""
-    loaded = (patcher for patcher in reversed(loaded_models()) if patcher.load_device == device)
-    return [patcher for patcher in loaded if patcher.offload_device != device and not patcher.is_dynamic()]

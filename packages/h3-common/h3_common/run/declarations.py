@@ -13,7 +13,8 @@ PROTOCOL = 2
 PLAN_KEY = "h3_packs.plan.v1"  # of a run's own `model_options`
 LAYERS_KEY = "h3_packs.layers.v1"  # of a run's `transformer_options`: a tuple of (stage, layer), as in `layer.py`
 SAVINGS_KEY = "h3_packs.savings.v1"  # of the same: a tuple of `Saving`
-RECOVERY_KEY = "h3_packs.recovery.v1"  # of the same: a function that tells what was done after running out of memory
+RECOVERED_KEY = "h3_packs.recovered.v1"  # of the same: a function that gives `Recovered`
+RECOVERY_KEY = "h3_packs.recovery.v1"  # of the wrappers that recover from running out of memory
 CHUNKED_CALL_KEY = "h3_attn_chunk.call"  # of the model's wrapper in which a pack chunks a call
 
 
@@ -41,8 +42,15 @@ class Saving(TypedDict):
     """Something that can give way in a run, if a model call runs out of memory."""
 
     rank: int  # a `SavingRank`: the lowest is used up first
-    held: Callable[[], int]  # its bytes on the device now, beyond the plan's `peak_bytes`. It may be negative.
     take: Callable[[], str | None]  # saves a step more and says so, as in "moved the cache to RAM", or else gives None
+
+
+class Recovered(TypedDict):
+    """What a run has done about running out of memory."""
+
+    said: list[str]  # in sentences for a summary
+    failures: int  # how often it ran out
+    changes_clip: bool  # whether a saving is known to have changed the clip. `said` then tells how.
 
 
 class CacheMemory(TypedDict):

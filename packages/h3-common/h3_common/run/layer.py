@@ -1,6 +1,6 @@
 """A layer: what one pack does around a model call, and around each of its blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypedDict
 
 from torch import Tensor
@@ -14,11 +14,13 @@ class Call(TypedDict):
     net: Any  # the MiniMaxH3Model
     latents: list[Tensor]  # video and audio
     timestep: Tensor  # 1000 × sigma, on the model's device: reading it waits for the device
+    payload: dict[str, Any]  # the host's `minimax_payload`, with the rows' "layout". It may be empty.
     options: Options  # this call's own copy: a layer may set keys before the model runs, and keep its state there
     foreign: dict[int, Any]  # other packs' replacements, by block index
 
 
 BlockArgs = dict[str, Any]  # the host's: "img" is the hidden state `[rows, hidden]`. Pass unknown keys on.
+Lesson = dict[str, Any]  # each value is JSON, or a small tensor, which comes back on the CPU
 
 
 def snapshot(*objects: Any) -> Callable[[], None]:
@@ -53,6 +55,13 @@ class Layer:
         """Whether this call needs `before_block` and `after_block`. It is asked after `before_call`."""
         return True
 
+    def reads_rows(self, call: Call, index: int) -> bool:
+        """Whether it reads, changes or stands in for the hidden state between blocks `index` − 1 and `index`.
+
+        Elsewhere, sparse attention may leave the rows in an order of its own.
+        """
+        return True
+
     def before_block(self, call: Call, index: int, args: BlockArgs) -> BlockArgs | None:
         """Return the block's result to stand in for it. Then neither the inner layers nor the block run."""
         return None
@@ -65,3 +74,21 @@ class Layer:
 
     def end_call(self, call: Call) -> None:
         """Follows each `before_call`, even after an error or a cancel."""
+
+    def lesson(self, call: Call) -> Lesson:
+        """What the call taught this layer, to be kept on disk with its answer. Asked between `after_call` and its end.
+
+        It is read in another process, so it must not hold the `uuids` of conditions.
+        """
+        return {}
+
+    def relearn(self, call: Call, lesson: Lesson) -> None:
+        """In place of all other methods, for a call that is answered from disk. Be as that call left the layer."""
+
+    def large_lessons(self) -> Collection[Hashable]:
+        """A name for each tensor that is too large for a lesson, and that a later call may use. Asked after each call.
+
+        A call after which a name first appeared is computed again before the run goes on. So `relearn` must bring
+        back the names, though not the tensors. A layer that then lacks a tensor computes the call in full.
+        """
+        return ()

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from .. import host
 from .blocks import fill_slots
-from .declarations import CHUNKED_CALL_KEY, LAYERS_KEY
+from .declarations import CHUNKED_CALL_KEY, LAYERS_KEY, RECOVERY_KEY
 from .layer import Call, Layer
 
 Staged = list[tuple[int, Layer]]
-_OWN_KEYS = (CHUNKED_CALL_KEY, LAYERS_KEY)
+# From the outermost in. The loop is the last, or the slots that it fills would pass for another pack's.
+_OWN_KEYS = (RECOVERY_KEY, CHUNKED_CALL_KEY, LAYERS_KEY)
 _HIDING_KEY = "h3_packs.hide_ours.v1"
 
 
@@ -31,8 +32,7 @@ def wrap_model(options: host.Options, key: str, wrapper: Callable[..., Any]) -> 
     """Add one of our own wrappers of the model. They go innermost, to see the options as other packs leave them."""
     host.options.add_wrapper(options, "diffusion_model", key, wrapper)
     wrappers = options["wrappers"]["diffusion_model"]
-    if LAYERS_KEY in wrappers:  # the loop stays the last, or the slots that it fills would pass for another pack's
-        wrappers[LAYERS_KEY] = wrappers.pop(LAYERS_KEY)
+    wrappers.update({own: wrappers.pop(own) for own in _OWN_KEYS if own in wrappers})
     if wrappers.keys() - {*_OWN_KEYS, _HIDING_KEY}:
         host.options.add_wrapper(options, "diffusion_model", _HIDING_KEY, _hide_ours, outermost=True)
 
@@ -59,7 +59,7 @@ def _model_call(
     *rest: Any,
     **kwargs: Any,
 ) -> list[Tensor]:
-    passage = _Passage(executor.class_obj, x, timestep, transformer_options)
+    passage = _Passage(executor.class_obj, x, timestep, kwargs.get("minimax_payload") or {}, transformer_options)
     try:
         output = passage.enter()
         if output is None:
@@ -73,12 +73,15 @@ class _Passage:
     """One model call's way in through the layers, and out again."""
 
     @torch.compiler.disable
-    def __init__(self, net: Any, latents: Any, timestep: Tensor, options: host.Options) -> None:
+    def __init__(
+        self, net: Any, latents: Any, timestep: Tensor, payload: dict[str, Any], options: host.Options
+    ) -> None:
         slots = options.get("patches_replace", {}).get("dit", {})
         self.call = Call(
             net=net,
             latents=latents,
             timestep=timestep,
+            payload=payload,
             options=dict(options),
             foreign={i: slots["double_block", i] for i in range(len(net.blocks)) if ("double_block", i) in slots},
         )

@@ -6,6 +6,7 @@ from enum import IntEnum
 class Stage(IntEnum):
     """From the outermost in. Packs compare the numbers, so those change only with the protocol."""
 
+    KEPT = 5  # may answer a call from an earlier run of the same job
     MEASURE = 9  # sees a whole model call, with every other layer's work
     STACK_CACHE = 10  # may skip all blocks
     SPAN_CACHE = 20  # may skip some blocks
@@ -20,5 +21,9 @@ class SavingRank(IntEnum):
     """What gives way after running out of memory, from the cheapest on."""
 
     CACHE = 10
+    IDLE_MODELS = 15
     CHUNKS = 20
     WEIGHTS = 30
+    FOREIGN_CUTS = 40  # chunks of another pack's code, which cannot be proved to give the same
+    DYNAMIC_WEIGHTS = 45
+    WEIGHTS_WITH_LORA = 50  # these are known to change the clip

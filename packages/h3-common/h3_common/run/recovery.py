@@ -1,0 +1,233 @@
+"""Work that runs out of memory is done again, with one more saving each time, until there is none left.
+
+Packs offer the savings. The model is called again below other packs' wrappers, and outside the model only the torch
+operation that failed is repeated. So the sampler, a cache and those wrappers see everything once.
+"""
+
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import host
+from ..host import out_of_memory
+from ..host.out_of_memory import ResidentWeights
+from ..node.report import log, size
+from . import loop
+from .declarations import LAYERS_KEY, RECOVERED_KEY, RECOVERY_KEY, SAVINGS_KEY, Plan, Recovered, Saving
+from .patch import Run
+from .plan import current_plan
+from .random_state import RandomState
+from .second_tries import SecondTries
+from .stages import SavingRank
+
+_LEARNT = "A clip of this size ran out of memory earlier, and no more is free now"
+_LORA_CHANGES = (
+    "ComfyUI applies a LoRA in another way to weights that are in RAM, "
+    "so fine detail may differ from a clip made with more memory."
+)
+_ONLY_IN_THE_MODEL = (SavingRank.CHUNKS, SavingRank.FOREIGN_CUTS)
+
+
+class Shortage(NamedTuple):
+    """What the first step of a run had to take. A later step that fails shows only that the room has changed."""
+
+    room: int  # the bytes that there were when it failed
+    ranks: tuple[int, ...]
+
+
+SHORTAGES: dict[Hashable, Shortage] = {}  # by the device, the model and the plan's need
+
+
+@contextmanager
+def recovering(run: Run) -> Iterator[None]:
+    """Enter it in a run's scope. The outermost pack that does provides it for all."""
+    if RECOVERED_KEY in run.options:
+        yield
+        return
+    recovery = Recovery(run)
+    run.options[RECOVERED_KEY] = recovery.account
+    run.options[RECOVERY_KEY] = lambda: recovery.account()["said"]
+    host.options.add_wrapper(run.options, "sampler_sample", RECOVERY_KEY, recovery.sample, outermost=True)
+    host.options.add_wrapper(run.options, "apply_model", RECOVERY_KEY, recovery.prepare, outermost=True)
+    loop.wrap_model(run.options, RECOVERY_KEY, recovery.model_call)
+    try:
+        yield
+    finally:
+        recovery.close()
+
+
+def recovered(run: Run) -> Recovered:
+    """What was done so far, by this pack or by one whose scope lies around it."""
+    account = run.options.get(RECOVERED_KEY)
+    return account() if account else Recovered(said=[], failures=0, changes_clip=False)
+
+
+class _Taken(NamedTuple):
+    why: str
+    what: str
+    rank: int
+
+
+class Recovery:
+    def __init__(self, run: Run) -> None:
+        self._run, self._device = run, run.model.load_device
+        self._weights = ResidentWeights(run.guider)
+        self._second_tries = SecondTries(self._make_room)
+        self._taken: list[_Taken] = []
+        self._failures = self._reserve = 0
+        self._sigma: Tensor | None = None  # of the latest model call
+        self._shares = {with_lora: [0.5, 1.0] for with_lora in (False, True)}  # of the weights, still to be moved
+
+    def close(self) -> None:
+        """The run's options refer to this object. If it referred back, their tensors would wait for the collector."""
+        del self._run, self._weights, self._second_tries, self._sigma
+
+    def account(self) -> Recovered:
+        said = [
+            f"{why}, so it {', then '.join(dict.fromkeys(each.what for each in taken))}."
+            for why, taken in groupby(self._taken, lambda each: each.why)
+        ]
+        changes_clip = any(each.rank == SavingRank.WEIGHTS_WITH_LORA for each in self._taken)
+        return Recovered(said=said + [_LORA_CHANGES] * changes_clip, failures=self._failures, changes_clip=changes_clip)
+
+    def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """A SAMPLER_SAMPLE wrapper."""
+        with self._second_tries.given():
+            return executor(*args, **kwargs)
+
+    def prepare(self, executor: Any, x: Tensor, sigma: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """An APPLY_MODEL wrapper. It comes before the host opens its malloc graph, and before a compile node's swap."""
+        is_first, self._sigma = self._sigma is None, sigma
+        if is_first:
+            self._weights.note_modules()
+            self._take_what_was_learnt()
+        # The graph holds memory of its own.
+        with host.memory.without_malloc_graph() if self._taken else nullcontext():
+            return executor(x, sigma, *args, **kwargs)
+
+    @torch.compiler.disable(recursive=False)  # the model that it calls is still compiled, if the user asked for that
+    def model_call(
+        self, executor: Any, x: Any, timestep: Tensor, context: Tensor, options: host.Options, *rest: Any, **kwargs: Any
+    ) -> Any:
+        """A DIFFUSION_MODEL wrapper, inside other packs' and outside our own."""
+        if "multigpu_thread_device" in options:  # several GPUs call at once
+            return executor(x, timestep, context, options, *rest, **kwargs)
+        room = None
+        while True:
+            conditions, rewinds = self._begin_try(options)
+            try:
+                with conditions:
+                    output = executor(x, timestep, context, options, *rest, **kwargs)
+            except RuntimeError as error:
+                if not self._take_after(error, rewinds):
+                    raise
+            else:
+                if room is not None:
+                    self._learn(room)
+                return output
+            room = self._clear_up()
+
+    @torch.compiler.disable
+    def _begin_try(self, options: host.Options) -> tuple[ExitStack, list[Callable[[], None]]]:
+        layers = (layer for _, layer in options.get(LAYERS_KEY, ()))
+        rewinds = [RandomState(self._device).restore, *(layer.savepoint() for layer in layers)]
+        conditions = ExitStack()
+        conditions.enter_context(self._second_tries.withheld())
+        conditions.enter_context(out_of_memory.raised_from_loras())
+        if self._reserve:  # set for each call, because another pack's scope may put back a reserve that it found
+            conditions.enter_context(host.memory.reserved(self._reserve))
+        return conditions, rewinds
+
+    @torch.compiler.disable
+    def _take_after(self, error: RuntimeError, rewinds: list[Callable[[], None]]) -> bool:
+        """Whether the model is to be called again."""
+        if not out_of_memory.may_be_out_of_memory(error):
+            return False
+        with self._second_tries.withheld():
+            out_of_memory.abandon_call(self._run.net, error)
+            for rewind in rewinds:
+                rewind()
+            self._failures += 1
+            return self._take(self._savings(), self._why())
+
+    @torch.compiler.disable
+    def _clear_up(self) -> int:
+        """Returns the room that there is."""
+        gc.collect()
+        out_of_memory.return_freed_memory()
+        return out_of_memory.room(self._device)
+
+    def _make_room(self, failures: int) -> bool:
+        """For an operation outside the model, which has failed so often. The first time it gets only what is unused."""
+        if failures == 1:
+            self._failures += 1
+        elif not self._take([each for each in self._savings() if each["rank"] not in _ONLY_IN_THE_MODEL], self._why()):
+            return False
+        self._clear_up()
+        return True
+
+    def _take(self, savings: list[Saving], why: str) -> bool:
+        for saving in savings:
+            if (what := saving["take"]()) is not None:
+                log.warning("%s, so h3-packs %s.", why, what)
+                self._taken.append(_Taken(why, what, saving["rank"]))
+                return True
+        return False
+
+    def _savings(self) -> list[Saving]:
+        """All that packs have offered, also those whose scope lies inside ours, and the weights."""
+        savings = [
+            *self._run.guider.model_options["transformer_options"].get(SAVINGS_KEY, ()),
+            Saving(rank=SavingRank.IDLE_MODELS, take=self._move_idle_models),
+            Saving(rank=SavingRank.WEIGHTS, take=lambda: self._move_weights(with_lora=False)),
+            Saving(rank=SavingRank.WEIGHTS_WITH_LORA, take=lambda: self._move_weights(with_lora=True)),
+        ]
+        if self._run.model.is_dynamic():
+            has_lora = out_of_memory.has_lora(self._run.model)
+            rank = SavingRank.WEIGHTS_WITH_LORA if has_lora else SavingRank.DYNAMIC_WEIGHTS
+            savings.append(Saving(rank=rank, take=self._reserve_the_card))
+        return sorted(savings, key=lambda saving: saving["rank"])
+
+    def _move_idle_models(self) -> str | None:
+        moved = self._weights.move_idle()
+        return f"moved {size(moved)} of other models to RAM" if moved else None
+
+    def _move_weights(self, with_lora: bool) -> str | None:
+        shares = self._shares[with_lora]
+        moved = self._weights.move(shares.pop(0), with_lora) if shares else 0
+        return f"moved {size(moved)} of the model's weights to RAM" if moved else None
+
+    def _reserve_the_card(self) -> str | None:
+        """Dynamic VRAM has evicted weights before an error shows. So this seldom helps: it has one try, at the end."""
+        if self._reserve:
+            return None
+        self._reserve = host.memory.total_and_free(self._device)[0]
+        return "kept the model's weights in RAM"
+
+    def _take_what_was_learnt(self) -> None:
+        if (plan := current_plan(self._run)) is None or (shortage := SHORTAGES.get(self._need(plan))) is None:
+            return
+        # A plan allows for its margin, so a smaller change of the room explains no failure.
+        if out_of_memory.room(self._device) <= shortage.room + plan["margin_bytes"]:
+            for rank in shortage.ranks:
+                self._take([saving for saving in self._savings() if saving["rank"] <= rank], _LEARNT)
+
+    @torch.compiler.disable
+    def _learn(self, room: int) -> None:
+        # Success after a reserve is more likely chance, such as another program that has just ended.
+        if (plan := current_plan(self._run)) is not None and self._step() == 1 and not self._reserve:
+            SHORTAGES[self._need(plan)] = Shortage(room, tuple(each.rank for each in self._taken))
+
+    def _need(self, plan: Plan) -> Hashable:
+        return self._device, self._run.model.model_size(), plan["rows"], plan["need_bytes"], *plan["uncounted"]
+
+    def _step(self) -> int:
+        return 1 if self._sigma is None else self._run.schedule.step_of(float(self._sigma.flatten()[0])) + 1
+
+    def _why(self) -> str:
+        return f"It ran out of memory in step {self._step()}"
