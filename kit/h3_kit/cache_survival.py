@@ -44,7 +44,7 @@ class SurvivesAsCache(Survives):
         together = self.patch(theirs(model)) if order == "before" else theirs(self.patch(model))
         clip, evaluations = sample_counted(together, self.job)
         assert evaluations <= evaluations_alone < self.job.steps
-        assert "Stood down: another pack's cache skips blocks" in shown[-1].splitlines()[1]
+        assert "switched itself off: another pack's cache skips blocks" in shown[-1].splitlines()[1]
         # It is noticed at its first skip, which may come before ours.
         assert clip.equals(alone) == ("No step was skipped" in shown[-1]) == (first_skip == 1)
 

@@ -1,7 +1,7 @@
 """The caches' advice."""
 
 import re
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from sys import modules
 from unittest.mock import patch
@@ -16,10 +16,8 @@ FOUR = replace(SHORT, sampler="euler", steps=4)
 @contextmanager
 def any_clip_is_long():
     """Sparse attention is advised from 12,288 rows on, which would take a CPU minutes."""
-    node_class("H3 Cache")
-    with ExitStack() as patches:
-        for name in [name for name in modules if name.endswith("_common.caching.advice")]:
-            patches.enter_context(patch.object(modules[name], "SPARSE_FROM_ROWS", 0))
+    pack = node_class("H3 Cache").__module__.rpartition(".")[0]
+    with patch.object(modules[f"{pack}.tuning"], "SPARSE_FROM_ROWS", 0):
         yield
 
 
@@ -55,8 +53,8 @@ def set_ups(random):
         "a bad guess of blocks": SetUp({"jolt": jolt, "H3 Block Cache": {}}, replace(FOUR, steps=12), ("skips fewer",)),
         "a short run of a long clip": four_steps({"H3 Cache": {}}, ("runs sparse",)),
         "with an override": four_steps({"override": foreign.attention_override, "H3 Cache": {}}),
-        "with a replaced attention": four_steps({"H3 Block Cache": {}, "Sage": foreign.replaced_attention}),
-        "with the sparse node": four_steps({"sparse": sparse_node, "H3 Block Cache": {}}),
+        "with a replaced attention": four_steps({"H3 Cache": {}, "Sage": foreign.replaced_attention}),
+        "with the sparse node": four_steps({"sparse": sparse_node, "H3 Cache": {}}),
         "with Strict Attention": four_steps({"H3 Cache": {}, "H3 Strict Attention": {}}),
     }
 
@@ -78,7 +76,7 @@ def turns_on(advice, before, after):
 
 
 def forecasts(advice, before, after):
-    assert "Corrected in" in after.texts[-1]
+    assert "The worst guess" in after.texts[-1]
 
 
 def runs_sparse(advice, before, after):

@@ -32,9 +32,10 @@ def run(settings: Settings) -> None:
             cached = host.pack_node("h3-cache", "H3PacksCache").execute(model, device=place).result[0]
             with collected() as texts:
                 extra = seconds(partial(sample, cached, job)) - stock
-            found = re.search(r"Evaluated (\d+).*in (\d+) replays?.*; (.*) kept", texts[-1], re.DOTALL)
+            found = re.search(r"work of (\d+) steps.*cache took (.*?) of", texts[-1], re.DOTALL)
             assert found is not None, texts[-1]
-            evaluations, replays, kept = int(found[1]), int(found[2]), found[3]
+            evaluations, kept = int(found[1]), found[2]
+            replays = steps - evaluations  # at the most: two skips in a row share one
             share = extra / (evaluations * evaluation + stock + extra)
             yield [place, evaluations, replays, kept, extra, extra / replays, f"{evaluation:,.0f}", f"{share:.3%}"]
 

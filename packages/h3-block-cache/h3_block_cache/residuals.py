@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from . import tuning
-from ._common.caching.samples import sample_of
-from ._common.memory.storage import Store
+from ._common.caching.forecast import sample_of
 from ._common.model.rows import Rows
 from ._common.model.schedule import Schedule
+from ._common.run.storage import Store
 
 
 class SpanResiduals:

@@ -4,28 +4,28 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from . import span, tuning
-from ._common.caching.conditions import Conditions
+from . import tuning
 from ._common.caching.skip_plan import TOO_EARLY, Verdict
-from ._common.caching.skipper import Skipper
+from ._common.caching.skipper import Conditions, Skipper
 from ._common.host.sampling import ConditionsCall
-from ._common.memory.storage import Store
 from ._common.model.rows import Rows
 from ._common.model.schedule import Schedule
 from ._common.run.layer import BlockArgs, Call, Layer, snapshot
+from ._common.run.storage import Store
 from .residuals import SpanResiduals
 
-UNSTABLE = Verdict(False, "the middle blocks' work changed too much from step to step")
+UNSTABLE = Verdict(False, "the work of the blocks that it would leave out changed too much from step to step")
 
 
 class SpanSkipper(Skipper, Layer):
     """The shared replay says which steps to shorten. This does it, and learns from the steps that are computed."""
 
-    runs_the_model = True
+    verb = "Shortened"
+    span: range
     _residuals: SpanResiduals  # of the present model call
 
-    def __init__(self, schedule: Schedule, depth: int, store: Store) -> None:
-        self.span = span.widest(depth)
+    def __init__(self, schedule: Schedule, span: range, store: Store) -> None:
+        self.span = span
         self._schedule, self._step, self._last_computed = schedule, -1, -1
         self._conditions = Conditions(lambda name: SpanResiduals(name, store), SpanResiduals.drop)
         self._learning = self._guessing = False
@@ -34,7 +34,7 @@ class SpanSkipper(Skipper, Layer):
         states = self._conditions.states()
         if not states or not all(residuals.steps[-1:] == [self._last_computed] for residuals in states):
             return TOO_EARLY
-        drift = self.agree(max(residuals.drift for residuals in states))
+        drift = max(residuals.drift for residuals in states)
         return None if drift <= tuning.MOST_DRIFT else UNSTABLE._replace(figures=f"drift {drift:.2f}")
 
     def begin_step(self, schedule: Schedule, step: int, verdict: Verdict, later_skips: int) -> None:
@@ -64,12 +64,16 @@ class SpanSkipper(Skipper, Layer):
     def watches_blocks(self, call: Call) -> bool:
         return self._learning or (self._guessing and bool(self._residuals.steps))
 
+    def reads_rows(self, call: Call, index: int) -> bool:
+        return index in (self.span.start, self.span.stop)
+
     def before_block(self, call: Call, index: int, args: BlockArgs) -> BlockArgs | None:
         hidden = args["img"]
-        if index == self.span.start and self._guessing:
-            self._residuals.add_forecast(hidden, self._schedule, self._step)
-        elif index == self.span.start:
-            self._residuals.enter(hidden)
+        if index == self.span.start:
+            if self._guessing:
+                self._residuals.add_forecast(hidden, self._schedule, self._step)
+            else:
+                self._residuals.enter(hidden)
         return {"img": hidden} if self._guessing and index in self.span else None
 
     def after_block(self, call: Call, index: int, args: BlockArgs, result: BlockArgs) -> None:

@@ -37,11 +37,10 @@ def test_it_beats_fewer_steps(name, steps, speed_up):
 def test_eight_steps_and_their_summary(model, shown):
     assert blocks_by_step(cached(model)) == [ALL, ALL, EDGES, ALL, EDGES, ALL, ALL, ALL]
     for part in (
-        "Profile standard",
-        "blocks 1–10 of 12",
+        "profile 8-step LoRA, because",
+        "leaves out 10 of the model's 12 blocks",
         "Shortened 2 of 8 steps",
-        "21% of blocks saved",
-        "2 replays",
+        "the work of 6.3 steps in place of 8",
     ):
         assert part in shown[-1]
 
@@ -49,16 +48,16 @@ def test_eight_steps_and_their_summary(model, shown):
 @pytest.mark.parametrize(("steps", "shortened"), [(4, [2]), (8, [2, 4])])
 def test_with_a_speed_lora(model, shown, steps, shortened):
     by_step = blocks_by_step(
-        cached(weights.with_lora(model, miniature.speed_lora(steps)), profile=f"{steps}-step LoRA"),
+        cached(weights.with_lora(model, miniature.speed_lora(steps))),
         replace(EIGHT, steps=steps),
     )
     assert [step for step, ran in enumerate(by_step) if ran != ALL] == shortened
-    assert f"Profile {steps}-step LoRA" in shown[-1]
+    assert f"profile {steps}-step LoRA" in shown[-1]
 
 
-def test_auto_shortens_none_of_four_steps_and_says_why(model, shown):
-    assert blocks_by_step(cached(model), replace(EIGHT, steps=4)) == [ALL] * 4
-    assert "each step is too long" in shown[-1]
+def test_standard_shortens_none_of_four_steps_and_says_why(model, shown):
+    assert blocks_by_step(cached(model, profile="standard"), replace(EIGHT, steps=4)) == [ALL] * 4
+    assert "too much to be guessed" in shown[-1]
 
 
 def test_a_sampler_with_two_calls_a_step_gains_too(model):
@@ -71,7 +70,7 @@ def test_a_sampler_with_two_calls_a_step_gains_too(model):
 def test_three_steps_get_no_skip_and_the_reason(model, shown):
     job = replace(EIGHT, steps=3)
     assert sample(cached(model), job).equals(sample(model, job))
-    assert "each step is too long" in shown[-1]
+    assert "too much to be guessed" in shown[-1]
 
 
 @pytest.mark.parametrize("rows", [slice(4, 20), slice(20, None)], ids=["audio", "video"])
@@ -149,5 +148,5 @@ def test_host_memory_gives_the_same_clip_and_is_released(model, shown):
     on_gpu = sample(cached(model, cache_device="gpu"), EIGHT)
     pinned = comfy.model_management.TOTAL_PINNED_MEMORY
     assert sample(cached(model, cache_device="cpu"), EIGHT).equals(on_gpu)
-    assert "host memory" in shown[-1]
+    assert "of RAM" in shown[-1]
     assert pinned == comfy.model_management.TOTAL_PINNED_MEMORY

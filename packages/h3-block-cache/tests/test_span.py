@@ -1,11 +1,10 @@
 import pytest
 import torch
 
-from h3_block_cache import span
 from h3_block_cache._common.caching.cache import usual_plan
-from h3_block_cache._common.memory.storage import Store
 from h3_block_cache._common.model.rows import Rows
 from h3_block_cache._common.model.schedule import Schedule
+from h3_block_cache._common.run.storage import Store
 from h3_block_cache.profiles import PROFILES, choose
 from h3_block_cache.residuals import SpanResiduals
 
@@ -17,15 +16,17 @@ def part(steps, first=0, last=None):
 @pytest.mark.parametrize(
     ("asked", "schedule", "chosen", "why"),
     [
-        ("auto", part(4), "standard", "any run"),
-        ("auto", part(8), "standard", "any run"),
-        ("4-step LoRA", part(4), "4-step LoRA", "as asked"),
-        ("8-step LoRA", part(8), "8-step LoRA", "as asked"),
-        ("standard", part(8), "standard", "as asked"),
+        ("auto", part(4), "4-step LoRA", "a whole run of 4 steps"),
+        ("auto", part(8), "8-step LoRA", "a whole run of 8 steps"),
+        ("auto", part(8, last=5), "standard", "any run"),
+        ("auto", part(6), "standard", "any run"),
+        ("4-step LoRA", part(4), "4-step LoRA", "as you asked"),
+        ("8-step LoRA", part(8), "8-step LoRA", "as you asked"),
+        ("standard", part(8), "standard", "as you asked"),
         ("8-step LoRA", part(9), "standard", "9 steps"),
-        ("4-step LoRA", part(8, last=5), "standard", "full noise to zero"),
-        ("4-step LoRA", part(8, first=4), "standard", "full noise to zero"),
-        ("4-step LoRA", Schedule((1, 0.9, 0.9, 0.5, 0)), "standard", "full noise to zero"),
+        ("4-step LoRA", part(8, last=5), "standard", "needs a whole run"),
+        ("4-step LoRA", part(8, first=4), "standard", "needs a whole run"),
+        ("4-step LoRA", Schedule((1, 0.9, 0.9, 0.5, 0)), "standard", "needs a whole run"),
         ("4-step LoRA", part(8), "standard", "does not apply"),
     ],
 )
@@ -47,7 +48,7 @@ def test_what_each_profile_plans(name, steps, planned):
     ("depth", "expected"), [(50, range(3, 47)), (12, range(1, 11)), (3, range(1, 2)), (2, range(0))]
 )
 def test_bounds_are_fractions_of_the_depth(depth, expected):
-    assert span.widest(depth) == expected
+    assert PROFILES["standard"].span(depth) == expected
 
 
 def test_a_residual_that_is_a_line_in_time_is_forecast_exactly_from_blocks_that_write_in_place():

@@ -1,22 +1,24 @@
 """`reuse = forecast`: whole steps are skipped, and corrected by replay. The work is in `_common/caching/`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from itertools import chain
 
 from . import tuning
-from ._common.caching import rivals, summary
-from ._common.caching.advice import Adviser
-from ._common.caching.cache import CachedSampling
-from ._common.caching.skip_plan import Verdict
+from ._common.caching import summary
+from ._common.caching.cache import ReplayingCache, target_rows
+from ._common.caching.skip_plan import SkipPlan, Verdict
 from ._common.caching.skipper import Skipper
-from ._common.memory.storage import Store
+from ._common.model.attention import attention_is_stock, override_owner
 from ._common.model.schedule import Schedule
+from ._common.node.advice import Advice
+from ._common.node.facts import Facts
 from ._common.node.report import Reporter
 from ._common.run.patch import Run
-from .settings import PLACES, Settings
+from ._common.run.storage import Store
+from .settings import Settings
 
-PACK = "h3-cache"
 Agree = Callable[[float], float]  # see `Skipper.agree`
+_THRESHOLDS = [hundredths / 100 for hundredths in range(1, 101)]  # all that the widget keeps, but 0
 
 
 class VerboseLog:
@@ -30,33 +32,59 @@ class VerboseLog:
 
 
 class StepSkipper(Skipper):
-    def __init__(self, note: VerboseLog, agree: Agree | None) -> None:
-        self._note, self._agree = note, agree
+    def __init__(self, log: VerboseLog, agree: Agree | None) -> None:
+        self._log, self._agree = log, agree
 
     def agree(self, value: float) -> float:
         return self._agree(value) if self._agree else value
 
     def begin_step(self, schedule: Schedule, step: int, verdict: Verdict, later_skips: int) -> None:
-        self._note(step, verdict)
+        self._log(step, verdict)
 
 
-@contextmanager
-def forecasting(settings: Settings, reporter: Reporter, run: Run, agree: Agree | None = None) -> Iterator[list[str]]:
-    """The scope of a run. It yields the summary's lines, which it fills in when the run has ended."""
-    store, lines = Store.for_run(run, PLACES[settings.device]), list[str]()
-    refusal = rivals.refusal_before_sampling(run, PACK, tuning.KNOWN_CACHES)
-    skipper = StepSkipper(VerboseLog(settings, reporter), agree)
-    cache = CachedSampling(run, PACK, settings.limits, store, skipper, refusal)
-    with cache.in_force():
-        yield lines
-    outcome, adviser = cache.outcome, Adviser(run, reporter.title, Settings().limits, alone=agree is not None)
-    lines += summary.opening("Skipped", outcome, adviser)
-    lines.append(evaluations(outcome.steps, outcome.steps - len(outcome.skipped)))
-    lines += summary.details(outcome, store)
-    if outcome.skipped and outcome.plan and len(outcome.skipped) == len(outcome.plan.steps) and not outcome.refusal:
-        lines += adviser.for_more_skips(outcome.plan)
+class Forecast(ReplayingCache):
+    """Its advice names a setting only if the plan that it leads to keeps the promise."""
 
+    def __init__(self, settings: Settings, reporter: Reporter, agree: Agree | None, run: Run, store: Store) -> None:
+        super().__init__(
+            run, reporter.title, store, StepSkipper(VerboseLog(settings, reporter), agree), settings.limits
+        )
+        self._on_a_worker = agree is not None  # where no other node of ours can join it
 
-def evaluations(steps: int, evaluated: int) -> str:
-    gain = f": {steps / evaluated:.2f}× if only the model's work counts" if evaluated < steps else ""
-    return f"Evaluated {evaluated} of {steps} steps{gain}."
+    def summary(self) -> tuple[str, Facts]:
+        text, facts = super().summary()
+        outcome, plan = self.outcome, self.outcome.plan
+        if plan and outcome.skipped and len(outcome.skipped) == len(plan.steps) and not outcome.refusal:
+            higher = (self._at_threshold(plan, each) for each in _THRESHOLDS if each > plan.limits.threshold)
+            if more := summary.to_skip_more(each for each in higher if (each.amount or 0) > len(plan.steps)):
+                text += f"\n{more}"
+        return text, facts
+
+    def for_speed(self, plan: SkipPlan) -> str | None:
+        usual = Settings()
+        window = {"start_percent": usual.start_percent, "end_percent": usual.end_percent}
+        defaults = [
+            Advice(self.title, "plans skips", window, len(plan.with_limits(window=usual.limits.window).steps)),
+            self._at_threshold(plan, usual.reuse_threshold),
+        ]
+        if not plan.steps and (more := summary.to_skip_more(chain(defaults, summary.other_sampling(plan)))):
+            return more
+        if not self._sparse_would_act():
+            return None
+        advice = Advice("H3 Strict Attention", "runs sparse", {"mode": "sparse"}, action="add")
+        return f"For more speed, {advice.give()}."
+
+    def for_fewer_skips(self, plan: SkipPlan) -> Advice:
+        for threshold in reversed([each for each in _THRESHOLDS if each < plan.limits.threshold]):
+            if len(plan.with_limits(threshold=threshold).steps) < len(self.outcome.skipped):
+                return Advice(self.title, "skips fewer", {"reuse_threshold": threshold})
+        return super().for_fewer_skips(plan)
+
+    def _at_threshold(self, plan: SkipPlan, threshold: float) -> Advice:
+        planned = plan.with_limits(threshold=threshold)
+        return Advice(self.title, "plans skips", {"reuse_threshold": threshold}, len(planned.steps))
+
+    def _sparse_would_act(self) -> bool:
+        if self._on_a_worker or override_owner(self.run.options) or target_rows(self.run) < tuning.SPARSE_FROM_ROWS:
+            return False
+        return attention_is_stock(self.run.model)

@@ -4,29 +4,31 @@ It stands in for the node MiniMaxH3Cache, and decides as that does: on video and
 from 1. Unlike that node, it keeps a residual for each condition.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import closing, contextmanager
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from . import tuning
-from ._common.caching import rivals, summary
-from ._common.caching.conditions import Conditions
+from ._common.caching import summary
+from ._common.caching.cache import SEVERAL_GPUS, Cache, Sampling
 from ._common.caching.rehearsal import SamplerTraits
-from ._common.caching.skip_plan import IN_A_ROW, NOT_FINITE, OUTSIDE_WINDOW, ROUTINE, TOO_EARLY, SkipPlan, Verdict
+from ._common.caching.skip_plan import IN_A_ROW, NOT_FINITE, OUTSIDE_WINDOW, TOO_EARLY, SkipPlan, Verdict
+from ._common.caching.skipper import Conditions, Skipper
 from ._common.host.sampling import is_guided, is_sampler
-from ._common.memory.storage import Store
 from ._common.model.rows import Rows
 from ._common.model.schedule import Schedule
 from ._common.node.advice import Advice
+from ._common.node.facts import Facts
 from ._common.node.report import Reporter
 from ._common.run.layer import BlockArgs, Call, Layer, snapshot
 from ._common.run.patch import Run
 from ._common.run.stages import Stage
-from .forecast import PACK, VerboseLog, evaluations
-from .settings import PLACES, Settings
+from ._common.run.storage import Store
+from .forecast import VerboseLog
+from .settings import Settings
 
 
 def signature(stream: Tensor) -> Tensor:
@@ -58,46 +60,62 @@ class Held:
             return NOT_FINITE
         if self.change < settings.reuse_threshold:
             return Verdict(True, "held", figures)
-        return Verdict(False, "the input changed by more than reuse_threshold", figures)
+        return Verdict(False, "each step changed the clip by more than reuse_threshold", figures)
 
 
-class HoldLayer(Layer):
+def expected_skips(settings: Settings, schedule: Schedule) -> int:
+    """If the stack's input changes as the picture's noise level does. The run itself may well decide otherwise."""
+    held, count = Held(None), 0
+    for step, sigma in enumerate(torch.tensor(schedule.sigmas[:-1])):
+        if held.decide(settings, step, schedule.steps, sigma).skip:
+            count += 1
+        else:
+            held = Held(None, step, sigma)
+    return count
+
+
+class HoldLayer(Skipper, Layer):
+    """A sampler that restarts comes to a step of the schedule several times. Each such visit counts as a step."""
+
     _held: Held
     _rows: Rows
     _signature: Tensor
+    cache: "Hold"
 
-    def __init__(
-        self, settings: Settings, schedule: Schedule, store: Store, note: Callable[[int, Verdict], None]
-    ) -> None:
-        self._settings, self._schedule, self._store, self._note = settings, schedule, store, note
+    def __init__(self, settings: Settings, schedule: Schedule, store: Store, log: VerboseLog) -> None:
+        self._settings, self._schedule, self._store, self._log = settings, schedule, store, log
         self._conditions = Conditions(Held, lambda held: store.drop(held.name))
         self._step, self._first_in_step, self._skipping = -1, False, False
-        self.watch = rivals.BlockWatch()
-        self.refusal: str | None = None
-        self.skipped: dict[int, None] = {}  # this and the next are ordered sets
-        self.reasons: dict[Verdict, None] = {}
+        self.visits: list[bool] = []  # whether every model call of each was skipped
+        self.verdicts: list[Verdict] = []
 
     def savepoint(self) -> Callable[[], None]:
         return snapshot(self, self._conditions, *self._conditions.states())
 
     def before_call(self, call: Call) -> None:
-        sigma = float(call["timestep"].flatten()[0]) / 1000
+        sigma, outcome = float(call["timestep"].flatten()[0]) / 1000, self.cache.outcome
         step, self._skipping = self._schedule.step_of(sigma), False
         if "multigpu_thread_device" in call["options"]:
-            self.refusal = self.refusal or rivals.SEVERAL_GPUS
+            outcome.refusal = outcome.refusal or f"{SEVERAL_GPUS}. Set reuse to forecast"
         elif not self._schedule.is_at(step, sigma):
-            self.refusal = self.refusal or "this sampler calls the model between its steps. Use res_multistep or euler"
-        if self.refusal is not None:
-            return
+            between = "this sampler calls the model between its steps. Use res_multistep or euler"
+            outcome.refusal = outcome.refusal or between
+        if not self.visits:
+            self.cache.find_a_place()
         self._first_in_step = step != self._step
         if self._first_in_step:
             self._step = step
             self._conditions.begin_step()
-        self._held = self._conditions.state_of(call)
-        self._rows = Rows.of(call["latents"], call["net"].patch_size)
+            self.visits.append(outcome.refusal is None)
+        if outcome.refusal is None:
+            self._held = self._conditions.state_of(call)
+            self._rows = Rows.of(call["latents"], call["net"].patch_size)
 
     def watches_blocks(self, call: Call) -> bool:
-        return self.refusal is None
+        return self.cache.outcome.refusal is None
+
+    def reads_rows(self, call: Call, index: int) -> bool:
+        return index in (0, len(call["net"].blocks))
 
     def before_block(self, call: Call, index: int, args: BlockArgs) -> BlockArgs | None:
         if index == 0:
@@ -111,65 +129,66 @@ class HoldLayer(Layer):
         held = self._held
         residual = self._store.get(held.name).neg_().add_(self._rows.target(result["img"]))
         self._store.put(held.name, residual)
-        held.step, held.signature, held.change = self._step, self._signature, 0.0
         held.finite = bool(residual.sum(dtype=torch.float32).isfinite())
+        held.step, held.signature, held.change = self._step, self._signature, 0.0
 
     def after_call(self, call: Call, output: list[Tensor]) -> None:
+        outcome, watch = self.cache.outcome, self.cache.watch
         if self._first_in_step and not self._skipping:
-            self.refusal = self.refusal or self.watch.rival()
-        self.watch.overlook()
+            outcome.refusal = outcome.refusal or watch.rival()
+        watch.overlook()
 
     def _enter_stack(self, hidden: Tensor) -> None:
         """Apply the residual, or else keep the input, which the blocks will overwrite."""
         self._signature = torch.cat([signature(stream) for stream in self._rows.streams(hidden)])
         verdict = self._held.decide(self._settings, self._step, self._schedule.steps, self._signature)
-        self._note(self._step, verdict)
+        self._log(self._step, verdict)
+        self.verdicts.append(verdict)
+        self.visits[-1] &= verdict.skip
         self._skipping, target = verdict.skip, self._rows.target(hidden)
         if verdict.skip:
-            self.skipped[self._step] = None
             target.add_(self._store.get(self._held.name))
         else:
-            self.reasons[verdict._replace(figures="")] = None
             self._store.put(self._held.name, target.clone())
 
 
-@contextmanager
-def holding(settings: Settings, reporter: Reporter, run: Run) -> Iterator[list[str]]:
-    """The scope of a run. It yields the summary's lines, which it fills in when the run has ended."""
-    lines: list[str] = []
-    with closing(Store.for_run(run, PLACES[settings.device])) as store:
+class Hold(Cache):
+    skipper: HoldLayer
+
+    def __init__(self, settings: Settings, reporter: Reporter, run: Run, store: Store) -> None:
         layer = HoldLayer(settings, run.schedule, store, VerboseLog(settings, reporter))
-        layer.refusal = rivals.refusal_before_sampling(run, PACK, tuning.KNOWN_CACHES)
-        if layer.refusal is None:
-            run.add_layer(Stage.STACK_CACHE, layer)
-            run.add_layer(Stage.COUNT, layer.watch)
-        yield lines
-    steps = run.schedule.steps
-    lines += [*_opening(layer, run, settings, reporter.title), evaluations(steps, steps - len(layer.skipped))]
-    if layer.skipped:
-        lines.append(f"{summary.skipped_steps(layer.skipped)}; {store.describe()}.")
+        super().__init__(run, reporter.title, store, layer)
+        self._settings = settings
 
+    def begin(self) -> None:
+        self.skipper.cache = weakref.proxy(self)  # the run's options hold the layer
+        self.run.add_layer(Stage.STACK_CACHE, self.skipper)
 
-def _opening(layer: HoldLayer, run: Run, settings: Settings, title: str) -> list[str]:
-    forecast = Advice(title, "forecasts", {"reuse": "forecast"})
-    stood_down = layer.refusal and f"Stood down: {layer.refusal}."
-    if layer.skipped:
-        remark = stood_down or f"reuse is hold, which checks nothing afterwards. For a closer clip, {forecast.give()}."
-        return [f"Skipped {len(layer.skipped)} of {run.schedule.steps} steps.", remark]
-    if stood_down:
-        return ["No step was skipped.", stood_down]
-    # Every run has steps outside the window and steps too early, so those are the reason only if no other is.
-    telling = [verdict for verdict in layer.reasons if verdict not in ROUTINE] or list(layer.reasons)
-    reasons = "; ".join(verdict.reason for verdict in telling) or "the schedule has no steps"
-    could_gain = _forecast_plans_skips(run, settings)
-    remark = f"To let it skip, {forecast.give()}." if could_gain else "Every step ran in full, as without this node."
-    return [f"No step was skipped: {reasons}.", remark]
+    def saving(self, sampling: Sampling) -> float:
+        return expected_skips(self._settings, sampling.schedule)
 
+    def summary(self) -> tuple[str, Facts]:
+        visits = self.skipper.visits
+        self.outcome.steps = len(visits) or self.outcome.steps
+        self.outcome.skipped = [visit for visit, skipped in enumerate(visits) if skipped]
+        return super().summary()
 
-def _forecast_plans_skips(run: Run, settings: Settings) -> bool:
-    """`hold` does not rehearse the sampler, so this is known only for the two usual ones."""
-    leverage = next((each for name, each in tuning.USUAL_LEVERAGES.items() if is_sampler(run.sampler, [name])), None)
-    if leverage is None:
-        return False
-    traits = SamplerTraits(run.schedule.sigmas[:-1], leverage, guided=is_guided(run.guider))
-    return bool(SkipPlan(run.schedule, traits, settings.limits).steps)
+    def opening(self, facts: Facts) -> list[str]:
+        outcome, forecast = self.outcome, Advice(self.title, "forecasts", {"reuse": "forecast"})
+        if outcome.refusal:
+            remark = summary.switched_off(outcome)
+        elif outcome.skipped:
+            remark = f"With reuse set to hold, no guess is checked or corrected. For a closer clip, {forecast.give()}."
+        else:
+            remark = f"To let it skip, {forecast.give()}." if self._forecast_plans_skips() else summary.AS_WITHOUT
+        if outcome.skipped:
+            return [summary.gain(self.skipper.verb, outcome, facts), remark]
+        reason = "" if outcome.refusal else f": {summary.main_reason(self.skipper.verdicts)}"
+        return [f"No step was skipped{reason}.", remark]
+
+    def _forecast_plans_skips(self) -> bool:
+        """`hold` does not rehearse the sampler, so this is known only for the two usual ones."""
+        run = self.run
+        known = [leverage for name, leverage in tuning.USUAL_LEVERAGES.items() if is_sampler(run.sampler, [name])]
+        traits = (SamplerTraits(run.schedule.sigmas[:-1], each, guided=is_guided(run.guider)) for each in known)
+        return any(SkipPlan(run.schedule, each, self._settings.limits).steps for each in traits)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ._common.caching.skip_plan import SkipLimits
 from ._common.caching.tuning import DEFAULT_THRESHOLD
-from ._common.memory.storage import Place
 from ._common.node.inputs import require_choice, require_range
+from ._common.run.storage import Place
 
 PLACES: dict[str, Place] = {"auto": "auto", "cpu": "cpu", "cuda": "model"}
 REUSES = ("forecast", "hold")

@@ -4,13 +4,7 @@
 SIGNATURE_ROWS, SIGNATURE_COLUMNS = 100, 64
 # For its advice to try `forecast`: about what a rehearsal finds. The plan tells only Euler's 1 from a larger value.
 USUAL_LEVERAGES = {"euler": 1.0, "res_multistep": 1.5}
-
-# Against a cache that knows only the step count, the higher claim runs. The block cache claims 3 up to 8 steps, else 1.
-# `forecast` saves more than it wherever it skips at all. `hold` is less faithful, so it does not insist.
-FORECAST_CLAIM, HOLD_CLAIM = 4, 2
-
-# Other packs' caches, by a word in the keys of their wrappers. Beside one of these ours stands down before any skip.
-KNOWN_CACHES = {"easycache": "EasyCache", "lazycache": "LazyCache", "spectrum": "Spectrum"}
+SPARSE_FROM_ROWS = 12_288  # by default, H3 Strict Attention's mode `sparse` leaves shorter clips dense
 
 # H3 Cache Compare. These were chosen, not measured.
 

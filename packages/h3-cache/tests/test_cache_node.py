@@ -9,7 +9,7 @@ from h3_kit import foreign, host, miniature, rough, weights
 from h3_kit.bench.replay import without_network
 from h3_kit.prefetch import dynamic_vram
 from h3_kit.sampling import Job, Shape, blocks_run, sample, sample_counted
-from h3_kit.summaries import collected
+from h3_kit.summaries import collected_facts
 from h3_kit.survival import JOBS, SHORT
 
 BOTH = pytest.mark.parametrize("reuse", ["forecast", "hold"])
@@ -37,7 +37,6 @@ def test_the_defaults_beat_fewer_steps_by_6_db(cached, name):
 @BOTH
 def test_threshold_0_is_stock(model, cached, shown, reuse):
     assert sample(cached(model, reuse_threshold=0, reuse=reuse), SHORT).equals(sample(model, SHORT))
-    assert "Evaluated 20 of 20 steps" in shown[-1]
     assert "No step was skipped: reuse_threshold is 0" in shown[-1]
 
 
@@ -45,19 +44,19 @@ def test_threshold_0_is_stock(model, cached, shown, reuse):
 def test_a_run_without_a_skip_is_stock_and_says_why(model, cached, shown, reuse):
     assert sample(cached(model, start_percent=0.96, end_percent=0.99, reuse=reuse), SHORT).equals(sample(model, SHORT))
     assert "No step was skipped: " in shown[-1]
-    assert "outside the window" in shown[-1]
+    assert "the part of the run in which it may skip is too short" in shown[-1]
 
 
 def test_four_steps_get_no_skip_and_the_reason(model, cached, shown):
     assert skipped_steps(cached(model), replace(SHORT, steps=4)) == []
-    assert "each step is too long to guess" in shown[-1]
+    assert "too much to be guessed" in shown[-1]
     assert "simple" not in shown[-1]
 
 
 def test_holds_window_is_closed_at_both_ends_and_counts_steps_from_1(model, cached, shown):
     patched = cached(model, reuse="hold", reuse_threshold=1, start_percent=0.5, end_percent=0.7, max_steps=1)
     assert skipped_steps(patched) == [9, 11, 13]
-    assert "Evaluated 17 of 20 steps: 1.18×" in shown[-1]
+    assert "the work of 17 steps in place of 20" in shown[-1]
 
 
 @pytest.mark.parametrize(("reuse", "power"), [("hold", 0), ("forecast", 1)])
@@ -97,7 +96,7 @@ def test_a_skipped_step_runs_no_attention_and_prefetches_no_weights(model, cache
 def test_a_residual_that_is_not_finite_is_never_reused(model, cached, shown, reuse):
     broken = foreign.disturbed(model, 11, lambda step, hidden: hidden * (torch.inf if step == 2 else 1))
     assert skipped_steps(cached(broken, reuse=reuse, reuse_threshold=1, start_percent=0.2)) == []
-    assert "not finite" in shown[-1]
+    assert "NaN or infinite" in shown[-1]
 
 
 def test_an_erratic_audio_stream_holds_the_cache_back(model, cached):
@@ -151,10 +150,10 @@ def test_eight_steps_of_euler_take_six_evaluations_and_no_setting_skips_the_seco
 @pytest.mark.parametrize("columns", [slice(1, 9), slice(18, 26), slice(46, 54)], ids=str)
 def test_noise_in_a_part_of_the_frame_holds_the_cache_back_at_a_real_width(cached, columns):
     smooth, job = without_network(), Job(shape=Shape(5, 30, 54, 9))  # whose answers are of size 0.01
-    with collected() as said:
+    with collected_facts() as facts:
         for each in (smooth, rough.with_noise(smooth, 100, columns)):
             sample(cached(each), job)
-    assert ["Skipped 8 of 20" in said[0], int(re.search(r"Evaluated (\d+)", said[1])[1]) >= 17] == [True, True]
+    assert facts[0]["evaluations"] == 12 < 17 <= facts[1]["evaluations"]
 
 
 def test_the_summary_and_the_verbose_log(model, cached, shown):
@@ -167,8 +166,8 @@ def test_the_summary_and_the_verbose_log(model, cached, shown):
     assert re.search(r"Skipped 8 of 20 steps, (about (?!1\.0)\d\.\d× faster|which saved|but they were so quick)", first)
     assert second.startswith("Each guess agreed with the step computed after it.")
     assert details[:2] == [
-        "Evaluated 12 of 20 steps: 1.67× if only the model's work counts.",
         "Skipped steps: 3, 5, 7, 9, 11, 13, 15, 17.",
+        "The model did the work of 12 steps in place of 20.",
     ]
     suggested = float(re.search(r"skip up to 9 steps, set reuse_threshold to (\d\.\d+)", summary)[1])
     assert len(skipped_steps(cached(model, reuse_threshold=suggested))) == 9
@@ -179,7 +178,7 @@ def test_it_keeps_no_more_than_it_declares(model, cached, shown, reuse):
     patched = cached(model, reuse=reuse, reuse_threshold=0.3)
     sample(patched, JOBS["image reference"])
     declares, sizes = declared(patched.model_options)["h3-cache"], {"rows": 67, "target_rows": 48, "row_bytes": 512}
-    kept = float(re.search(r"([\d.]+) KiB kept", shown[-1])[1]) * 1024
+    kept = float(re.search(r"took ([\d.]+) KiB", shown[-1])[1]) * 1024
     most = declares["cache_memory"](**sizes, latent_bytes=4 * (3072 + 512), steps=20, conditions=1)["kept_bytes"]
     assert 0.8 * most < kept <= most
 
@@ -214,5 +213,5 @@ def test_where_the_cache_is_kept_changes_nothing(model, cached, shown, reuse):
     clips = [sample(cached(model, reuse=reuse, reuse_threshold=0.3, device=d), SHORT) for d in ("cuda", "auto", "cpu")]
     assert clips[0].equals(clips[1])
     assert clips[0].equals(clips[2])
-    assert ["host memory" in summary for summary in shown] == [False, False, True]
+    assert ["of RAM" in summary for summary in shown] == [False, False, True]
     assert pinned == comfy.model_management.TOTAL_PINNED_MEMORY

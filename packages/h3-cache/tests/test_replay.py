@@ -1,10 +1,11 @@
 """Replay must be invisible: to the user, to the sampler, and to other nodes."""
 
 import itertools
+import random
 import re
 from dataclasses import replace
-from random import random
 
+import numpy
 import pytest
 import torch
 from comfy.samplers import KSAMPLER, SAMPLER_NAMES
@@ -52,7 +53,7 @@ def test_callbacks_and_the_console_bar_see_each_step_once_and_in_order(model, ca
             callback=lambda step, denoised, x, total: seen.append((step, total)),
             seed=0,
         )
-    assert "8 replays" in shown[-1]
+    assert "Skipped 8 of" in shown[-1]
     assert seen == [(step, 20) for step in range(20)]
     bar = capsys.readouterr().err
     assert (bar.count(" 0/20"), "20/20" in bar) == (1, True)
@@ -138,8 +139,32 @@ def test_noise_from_a_samplers_own_generator_is_drawn_again(model, cached):
     assert (evaluations < 20, state.equal(generator.get_state())) == (True, True)
 
 
+@pytest.mark.parametrize("size", [0.002, 2.0], ids=["a little", "too much to skip"])
+@pytest.mark.parametrize(
+    "seeded",
+    [
+        lambda: numpy.random.default_rng(1).random,
+        lambda: numpy.random.RandomState(1).standard_normal,
+        lambda: random.seed(1) or random.random,
+    ],
+    ids=["NumPy's Generator", "NumPy's RandomState", "Python's own"],
+)
+def test_noise_from_a_generator_outside_torch_is_drawn_again(model, cached, seeded, size):
+    def run(sampled):
+        draw = seeded()
+        sampler = euler_with(lambda x: size * torch.randn(x.shape, generator=torch.manual_seed(int(1e6 * draw()))))
+        return *sample_counted(sampled, replace(EIGHT, sampler=sampler)), draw()
+
+    (stock, _, stock_next), (clip, evaluations, next_number) = run(model), run(cached(model))
+    assert next_number == stock_next
+    assert (evaluations, clip.equals(stock)) == ((6, False) if size < 1 else (8, True))
+    assert min(clip.decibels_from(stock)) > 28
+
+
 def test_a_sampler_that_does_not_repeat_itself_is_found_out_before_a_skip(model, cached, shown):
-    _, evaluations = sample_counted(cached(model), replace(SHORT, sampler=euler_with(lambda x: 0.01 * random())))
+    _, evaluations = sample_counted(
+        cached(model), replace(SHORT, sampler=euler_with(lambda x: 0.01 * random.SystemRandom().random()))
+    )
     assert evaluations == 20
     assert "does not give the same result twice" in shown[-1]
 
@@ -313,7 +338,7 @@ def test_memory_is_declared_for_half_of_a_short_schedule(model, cached, shown):
     patched = cached(model)
     sample(patched, replace(EIGHT, sigmas=tuple(sampling.sigmas(model, replace(EIGHT, steps=12)).tolist()[:7])))
     sizes = {"target_rows": 48, "row_bytes": 512, "latent_bytes": 14336, "steps": 6, "conditions": 1}
-    kept = float(re.search(r"([\d.]+) KiB kept", shown[-1])[1]) * 1024
+    kept = float(re.search(r"took ([\d.]+) KiB", shown[-1])[1]) * 1024
     assert kept <= declared(patched.model_options)["h3-cache"]["cache_memory"](**sizes)["kept_bytes"]
 
 
@@ -354,7 +379,7 @@ def test_a_sampler_that_reaches_past_its_guider_is_left_alone(model, cached, sho
     job = replace(EIGHT, shape=TINY, cfg=3.0, sampler=KSAMPLER(function))
     (clip, evaluations), (stock, stock_evaluations) = sample_counted(cached(model), job), sample_counted(model, job)
     assert (clip.equals(stock), evaluations) == (True, stock_evaluations)
-    assert "Stood down: this sampler" in shown[-1]
+    assert "switched itself off: this sampler" in shown[-1]
 
 
 def test_what_a_sampler_adds_to_the_options_does_not_pile_up_in_replays(model, cached, shown):
@@ -365,5 +390,5 @@ def test_what_a_sampler_adds_to_the_options_does_not_pile_up_in_replays(model, c
 
     seen = []
     sample(cached(model), replace(EIGHT, sampler=KSAMPLER(function)))
-    assert "2 replays" in shown[-1]
+    assert "Skipped 2 of" in shown[-1]
     assert seen == sampling.sigmas(model, EIGHT).tolist()[:-1]

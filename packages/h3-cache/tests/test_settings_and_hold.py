@@ -7,7 +7,8 @@ import torch
 
 from h3_cache.hold import Held
 from h3_cache.settings import Settings
-from h3_kit.sampling import sample
+from h3_kit.sampling import sample, sample_counted
+from h3_kit.summaries import collected_facts
 from h3_kit.survival import SHORT
 
 
@@ -49,3 +50,17 @@ def test_hold_advises_forecast_only_where_that_skips(model, cached, shown, chang
 def test_bad_settings_are_named(values, message):
     with pytest.raises(ValueError, match=message):
         Settings(**values)
+
+
+def test_hold_counts_each_step_of_a_sampler_that_restarts(model, cached, shown):
+    from comfy.k_diffusion.sampling import sample_euler
+    from comfy.samplers import KSAMPLER
+
+    def restarting(guide, x, sigmas, **rest):
+        return sample_euler(guide, sample_euler(guide, x, sigmas[:7], **rest), sigmas[1:], **rest)
+
+    job = replace(SHORT, steps=8, sampler=KSAMPLER(restarting))
+    with collected_facts() as facts:
+        _, evaluations = sample_counted(cached(model, reuse="hold", reuse_threshold=0.5), job)
+    assert facts[-1]["evaluations"] == evaluations < 13
+    assert f"Skipped {13 - evaluations:.0f} of 13 steps" in shown[-1]

@@ -111,7 +111,7 @@ def test_a_skip_that_turns_out_badly_stays_and_ends_the_skipping(model, shown, c
     jolted = foreign.disturbed(model, 11, lambda step, hidden: hidden if step < 3 else hidden.roll(1, 1))
     _, evaluations = sample_counted(wired(jolted, [cache]), SHORT)
     assert 19 <= evaluations < 20
-    assert "Stood down: a guess turned out much further off than expected" in shown[-1].splitlines()[1]
+    assert "switched itself off: a guess turned out much further off than expected" in shown[-1].splitlines()[1]
     assert "Skipped steps: 3." in shown[-1]
 
 
@@ -171,7 +171,8 @@ def test_processes_skip_the_same_steps_where_the_prompt_changes_in_one_alone():
     assert len(steady) < 16
 
 
-def test_previews_of_a_sampler_that_adds_noise_are_as_clean_as_stocks(model, cached, shown):
+@pytest.mark.parametrize("steps", [8, 20])
+def test_previews_of_a_sampler_that_adds_noise_are_as_clean_as_stocks(model, cached, shown, steps):
     import comfy.samplers
     from comfy_extras.nodes_custom_sampler import Noise_RandomNoise
 
@@ -182,7 +183,7 @@ def test_previews_of_a_sampler_that_adds_noise_are_as_clean_as_stocks(model, cac
                 Noise_RandomNoise(0).generate_noise(start),
                 start["samples"],
                 comfy.samplers.sampler_object("er_sde"),
-                sampling.sigmas(model, SHORT),
+                sampling.sigmas(model, replace(SHORT, steps=steps)),
                 callback=lambda step, denoised, x, total: pictures.append(denoised.unbind()[0].clone()),
                 disable_pbar=True,
                 seed=0,
@@ -190,7 +191,7 @@ def test_previews_of_a_sampler_that_adds_noise_are_as_clean_as_stocks(model, cac
         return [float(picture.diff(dim=-1).std()) for picture in pictures]
 
     stock, ours = previews(model), previews(cached(model))
-    assert "Skipped 5 of 20" in shown[-1]
+    assert "Skipped steps" in shown[-1]
     assert all(grain < 1.25 * stock_grain for grain, stock_grain in zip(ours, stock, strict=True))
 
 
@@ -210,4 +211,4 @@ def test_a_guider_that_runs_its_sampler_itself_gets_a_reason(model, cached, show
         return sample_guider(own, TINY)
 
     assert run(cached(model)).equals(run(model))
-    assert "Stood down: this guider runs its sampler in a way of its own" in shown[-1]
+    assert "switched itself off: this guider runs its sampler in a way of its own" in shown[-1]

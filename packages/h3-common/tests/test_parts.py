@@ -4,12 +4,12 @@ from functools import partial
 import pytest
 import torch
 
-from h3_common.memory.storage import Store
 from h3_common.model.attention import override_owner
 from h3_common.model.detect import require_h3
 from h3_common.model.fidelity import decibels
 from h3_common.model.rows import Rows
 from h3_common.model.schedule import Schedule
+from h3_common.run.storage import Store
 
 
 @pytest.mark.parametrize(("frames", "height", "width", "ticks"), [(2, 8, 8, 8), (7, 7, 9, 35)])

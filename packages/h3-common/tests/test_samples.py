@@ -6,7 +6,7 @@ import numpy
 import pytest
 import torch
 
-from h3_common.caching.samples import sample_of, sampled_places, stream_samples
+from h3_common.caching.forecast import sample_of, sampled_places, stream_samples
 from h3_kit.sampling import REAL_CLIPS
 
 SHAPES = [

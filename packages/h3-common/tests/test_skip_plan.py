@@ -8,9 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from h3_common.caching import audit
-from h3_common.caching.forecast import combine, extrapolation, interpolation
-from h3_common.caching.memory_use import widest_plan
+from h3_common.caching.cache import widest_plan
+from h3_common.caching.forecast import best_bend, combine, expected_error, extrapolation, interpolation, rms
 from h3_common.caching.rehearsal import SamplerTraits
 from h3_common.caching.skip_plan import NOT_FINITE, TOO_FAST, TOO_FEW, TOO_NOISY, SkipLimits, SkipPlan, skipped_in_a_row
 from h3_common.caching.summary import duration
@@ -103,7 +102,7 @@ def curve(schedule, steps, power):
 def test_a_parabola_in_time_is_forecast_exactly_once_an_audit_has_seen_it():
     schedule = Schedule.even(10)
     values = curve(schedule, [0, 1, 2, 4, 6], 2)
-    bend = audit.best_bend(schedule, {step: values[step] for step in (0, 1, 2, 4)})
+    bend = best_bend(schedule, {step: values[step] for step in (0, 1, 2, 4)})
     weights = extrapolation(schedule, [0, 1, 2, 4], 6, bend)
     torch.testing.assert_close(combine(weights.values(), map(values.get, weights)), values[6], rtol=1e-4, atol=0)
 
@@ -117,15 +116,15 @@ def test_a_cubic_is_interpolated_exactly():
 def test_the_first_audit_takes_the_whole_change_for_an_error_and_later_ones_what_a_line_missed():
     schedule = Schedule.even(10)
     line, parabola = curve(schedule, range(6), 1), curve(schedule, range(6), 2)
-    first = audit.expected_error(schedule, {step: line[step] for step in (0, 1)}, 3)
-    assert first == pytest.approx(audit.size(line[3] - line[1]), rel=1e-3)
+    first = expected_error(schedule, {step: line[step] for step in (0, 1)}, 3)
+    assert first == pytest.approx(rms(line[3] - line[1]), rel=1e-3)
     missed = parabola[5] - (4 * parabola[2] - 3 * parabola[1])
-    later = audit.expected_error(schedule, {step: parabola[step] for step in (0, 1, 2)}, 5)
-    assert later == pytest.approx(audit.size(missed), rel=1e-3)
+    later = expected_error(schedule, {step: parabola[step] for step in (0, 1, 2)}, 5)
+    assert later == pytest.approx(rms(missed), rel=1e-3)
 
 
 def test_a_forecast_does_not_bend_with_noise():
-    assert audit.best_bend(Schedule.even(10), {step: torch.full((2,), 5.0 + step % 2) for step in range(4)}) == 0
+    assert best_bend(Schedule.even(10), {step: torch.full((2,), 5.0 + step % 2) for step in range(4)}) == 0
 
 
 @pytest.mark.parametrize(("seconds", "text"), [(0.26, "0.3 s"), (59.7, "1 min 0 s"), (190.2, "3 min 10 s")])

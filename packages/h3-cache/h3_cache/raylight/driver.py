@@ -9,7 +9,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from platform import node as machine_name
@@ -17,6 +17,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from .._common.caching.summary import STOPPED_EARLY
+from .._common.node.facts import Facts
 from .._common.node.report import Reporter
 from .._common.node.summaries import one_pass
 from ..settings import Settings
@@ -62,23 +63,23 @@ class CachedWorker:
 
     def _sample(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         remote = self.handle.__ray_call__.options(num_returns=2).remote
-        cache = self.reporters[-1].title, asdict(self.settings), self.clips
+        cache = self.reporters[-1].title, vars(self.settings), self.clips  # a worker cannot import our classes
         result, summaries = remote(_on_worker(worker.sample), *cache, method, *args, **kwargs)
         # Raylight's node waits for the result, so Ray's thread reports, in the context of that node's prompt.
         context = contextvars.copy_context()
         summaries.future().add_done_callback(lambda done: context.run(self._report, done))
         return result
 
-    def _report(self, summaries: "Future[list[str]]") -> None:
+    def _report(self, summaries: "Future[list[tuple[str, Facts | None]]]") -> None:
         if self.rank != self.clips.index(self.clips[self.rank]):  # the first worker of each clip speaks for it
             return
         *earlier, reporter = self.reporters
         clip = f"Clip {self.clips[self.rank] + 1}: " if len(set(self.clips)) > 1 else ""
-        for text in [STOPPED_EARLY] if summaries.exception() else summaries.result():
+        for text, facts in [(STOPPED_EARLY, None)] if summaries.exception() else summaries.result():
             with one_pass():
                 for ignored in earlier:
                     ignored.show_ignored(reporter.title)
-                reporter.show(clip + text)
+                reporter.show(clip + text, facts)
 
 
 def _ask_all(handles: Sequence[Any], function: Callable[..., Any], *args: Any) -> list[Any]:

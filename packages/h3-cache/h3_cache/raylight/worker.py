@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._common.model.detect import require_h3
+from .._common.node.facts import Facts
 from .._common.node.report import Reporter
 from ..patch import apply_cache
 from ..settings import Settings
@@ -20,10 +21,10 @@ PACK_FOLDER = Path(__file__).absolute().parents[1]
 class Collector(Reporter):
     """Keeps the summaries for the node, which is in another process."""
 
-    summaries: list[str] = field(default_factory=list)
+    summaries: list[tuple[str, Facts | None]] = field(default_factory=list)
 
-    def show(self, text: str) -> None:
-        self.summaries.append(text)
+    def show(self, text: str, facts: Facts | None = None) -> None:
+        self.summaries.append((text, facts))
 
 
 def fingerprint() -> str:
@@ -53,7 +54,7 @@ def join(actor: Any, clips: tuple[int, ...]) -> None:
 
 def sample(
     actor: Any, title: str, settings: dict[str, Any], clips: tuple[int, ...], method: str, /, *args: Any, **kwargs: Any
-) -> tuple[Any, list[str]]:
+) -> tuple[Any, list[tuple[str, Facts | None]]]:
     """Call the worker's own `method` with the cache on its model. Returns the result and the summaries."""
     model, collector = _model(actor), Collector(title)
     stock_options, agree = model.model_options, agreement(clips, _shares_weights(actor))

@@ -4,19 +4,83 @@ Guidance is never run again. So when a condition's guess is corrected, the guide
 times the condition's weight in it. A least-squares fit finds the weights: 1 at CFG 1, and 3 and −2 at CFG 3.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..host.sampling import Guided, Shapes
-from ..memory.storage import Store
-from . import audit, tuning
-from .forecast import combine, extrapolation, interpolation
-from .forms import Form
-from .samples import stream_samples, streams_of
+from ..host.sampling import Guided, Shapes, VelocityTerms
+from ..model.schedule import Schedule
+from ..run.storage import Store
+from . import tuning
+from .forecast import (
+    best_bend,
+    combine,
+    expected_error,
+    exposure,
+    extrapolation,
+    interpolation,
+    past_error,
+    rms,
+    stream_samples,
+    streams_of,
+)
+
+
+class Factors(NamedTuple):
+    """Of one stream at one step. What is kept is `of_latent` × the latent + `of_denoised` × the answer."""
+
+    of_latent: float
+    of_denoised: float
+    own_scale: float  # of the stream's own latent, against the one that the sampler carries
+
+
+@dataclass(frozen=True)
+class Form:
+    """The form in which an answer is kept: one that is smooth in time, so that it can be forecast and interpolated.
+
+    That is each stream's own velocity, which also still fits when a correction has moved the latent a little. Where the
+    sampler adds fresh noise, a guessed velocity leaves that noise in the denoised latent. That is right for the
+    sampler: the model would have made a part of it into the clip, and later steps remove the rest. Audits look past it.
+    """
+
+    schedule: Schedule
+    audio_terms: Callable[[float, float, tuple[float, float]], VelocityTerms]
+    noisy: bool
+
+    def factors(self, step: int, stream: int) -> Factors:
+        sigmas, shifts = self.schedule.stream_sigmas(step), (self.schedule.video_shift, self.schedule.audio_shift)
+        terms = self.audio_terms(*sigmas, shifts) if stream else VelocityTerms(0.0, 1.0)
+        own_scale = sigmas[stream] / sigmas[0] if terms.of_latent else 1.0
+        of_latent, of_denoised = (1 / sigmas[0] - terms.of_latent) / terms.of_own, -1 / sigmas[0] / terms.of_own
+        return Factors(of_latent, of_denoised, own_scale)
+
+    def kept(self, step: int, denoised: Tensor, latent: Tensor, shapes: Shapes) -> Tensor:
+        kept = denoised.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        for stream, (part, given) in enumerate(zip(streams_of(kept, shapes), streams_of(latent, shapes), strict=True)):
+            factors = self.factors(step, stream)
+            part.mul_(factors.of_denoised).add_(given, alpha=factors.of_latent)
+        return kept
+
+    def audited(self, step: int, kept: Tensor, latent: Tensor, shapes: Shapes) -> list[Tensor]:
+        """A sample of each stream: its velocity, or under fresh noise its own denoised latent, which has none."""
+        velocities = stream_samples(kept, shapes)
+        if not self.noisy:
+            return velocities
+        sigmas = self.schedule.stream_sigmas(step)
+        return [
+            given * self.factors(step, stream).own_scale - sigmas[stream] * velocities[stream]
+            for stream, given in enumerate(stream_samples(latent, shapes))
+        ]
+
+    def denoised(self, step: int, kept: Tensor, latent: Tensor, shapes: Shapes) -> Tensor:
+        """Writes over `kept`."""
+        for stream, (part, given) in enumerate(zip(streams_of(kept, shapes), streams_of(latent, shapes), strict=True)):
+            factors = self.factors(step, stream)
+            part.sub_(given, alpha=factors.of_latent).div_(factors.of_denoised)
+        return kept
 
 
 class Name(NamedTuple):
@@ -72,7 +136,7 @@ class Answers:
             own = sample * self._form.factors(step, stream).own_scale
             if step == 0:
                 self._first_noise.append(own / sigmas[stream])
-            held = audit.size((own - sigmas[stream] * self._first_noise[stream]).nan_to_num())
+            held = rms((own - sigmas[stream] * self._first_noise[stream]).nan_to_num())
             self._steps[step].content.append(0.0 if self._form.noisy else held)
         computed = [earlier for earlier in range(step) if not self._is_guess(earlier)]
         for earlier in computed[: 1 - tuning.INTERPOLATION_POINTS][-2:]:  # no estimate reaches back to these
@@ -88,7 +152,7 @@ class Answers:
         known = self._computed_with(name, before=step)
         shapes = self._steps[known[-1]].answers[name].shapes
         # All conditions bend alike, because guidance multiplies any difference between them.
-        bends = [audit.best_bend(self._schedule, self._course(_GUIDED, stream)) for stream in range(len(self._shapes))]
+        bends = [best_bend(self._schedule, self._course(_GUIDED, stream)) for stream in range(len(self._shapes))]
         weights = [extrapolation(self._schedule, known, step, bend) for bend in bends]
         terms = {(other, name): [each[other] for each in weights] for other in weights[0]}
         return self._form.denoised(step, self._sum(terms, shapes), latent, shapes)
@@ -126,12 +190,12 @@ class Answers:
             course, negative = self._course(_GUIDED, stream), self._course(_NEGATIVE, stream)
             if len(course) < 2:
                 return None
-            risk = audit.expected_error(self._schedule, course, step)
+            risk = expected_error(self._schedule, course, step)
             gaps = {at: course[at] - negative[at] for at in course if at in negative}
             if gap_move and len(gaps) >= 2:
                 gap_leverage = gap_move / self._euler_move(step, stream)
-                risk = max(risk, audit.expected_error(self._schedule, gaps, step) * gap_leverage)
-            risks.append(risk * audit.exposure(self._schedule, stream, step, content))
+                risk = max(risk, expected_error(self._schedule, gaps, step) * gap_leverage)
+            risks.append(risk * exposure(self._schedule, stream, step, content))
         return max(risks)
 
     def correct(self, step: int) -> list[float]:
@@ -152,17 +216,17 @@ class Answers:
                     changes[name] = better.sub_(self._store.get((step, name)))
         self._drop_conditions(step)
         return [
-            self._past_error(step, stream) * audit.exposure(self._schedule, stream, step, content)
+            self._past_error(step, stream) * exposure(self._schedule, stream, step, content)
             for stream, content in enumerate(self._steps[-1].content)
         ]
 
     def _past_error(self, step: int, stream: int) -> float:
         """Of the guess at `step`, which has just been corrected."""
         if self._form.noisy:  # The correction itself is mostly fresh noise.
-            return audit.past_error(self._schedule, self._course(_GUIDED, stream, with_latest=True), step)
+            return past_error(self._schedule, self._course(_GUIDED, stream, with_latest=True), step)
         first = Name(0, _GUIDED)
         corrected = stream_samples(self._store.get((step, first)), self._shapes)
-        return audit.size(corrected[stream] - self._steps[step].answers[first].samples[stream])
+        return rms(corrected[stream] - self._steps[step].answers[first].samples[stream])
 
     def _mixes(self, output: Name, conditions: Mapping[Name, list[Tensor]], guided: list[Tensor]) -> list[Mix]:
         earlier, self._last_fitted[output] = self._last_fitted.get(output, []), [*conditions.values(), guided]

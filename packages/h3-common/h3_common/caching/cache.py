@@ -1,118 +1,307 @@
-"""A cache's part in one run, from the rehearsal to the last replay."""
+"""A cache's part in one run: the scope that all of ours share, the choice between them, and the memory they need.
+
+Two caches would each learn from the other's guesses, so only one may run. Ours meet in one wrapper of the sampler,
+which lets the one run that would save most. Beside another pack's they stand down.
+"""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from .. import host
 from ..host.sampling import SamplerCall
-from ..memory.storage import Store
+from ..model.detect import compute_dtype
+from ..model.rows import Rows
 from ..model.schedule import Schedule
-from ..run.patch import Run
+from ..node.advice import Advice
+from ..node.facts import Facts
+from ..node.report import Reporter, size
+from ..run.declarations import CacheMemory, Declaration, Saving
+from ..run.patch import Run, patch_model
+from ..run.plan import current_plan
 from ..run.random_state import StartingPoint
-from ..run.stages import Stage
-from . import rivals
-from .outcome import Outcome
+from ..run.stages import SavingRank, Stage
+from ..run.storage import Place, Store
+from . import summary, tuning
 from .rehearsal import SamplerTraits, Unsuitable, rehearse
-from .replay import ANOTHER_PROCESS, Replay
+from .replay import ANOTHER_PROCESS, STRAY_CALL, Replay
 from .skip_plan import SkipLimits, SkipPlan
-from .skipper import Skipper
+from .skipper import BlockWatch, Skipper
+from .summary import Outcome
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack  # in `typing` only from Python 3.11
 
 OWN_GUIDER = "this guider runs its sampler in a way of its own. Use BasicGuider or CFGGuider"
+SEVERAL_GPUS = "it cannot follow prompts that run on several GPUs at once"
+_KEY = "h3_packs.caches"  # of the sampler's wrapper, and in a run's `transformer_options` of each pack's `Cache`
+
+# Other packs' caches, by a word in the keys of their wrappers. `BlockWatch` finds any other, at its first skip.
+_KNOWN_CACHES = {"easycache": "EasyCache", "lazycache": "LazyCache", "spectrum": "Spectrum"}
+_RAYLIGHTS_CACHE = "minimax_h3_block_cache_config"  # It shortens the list of blocks itself, which no watch sees.
+
+# Beside a model call, the sampler's copy of the noise. Between calls, for each condition, a sum, a fetched answer, a
+# guess and its correction.
+_LATENTS_IN_A_CALL, _LATENTS_BETWEEN_CALLS = 1, 4
+_RANDOM_STATE_BYTES = 5056
 
 
-class CachedSampling:
-    """Wraps the sampler for one run. Make it on entering the run's scope, and read `outcome` when the run has ended."""
+@dataclass
+class Sampling:
+    """One call of the sampler, as each cache on the model gets to see it."""
 
-    def __init__(
-        self, run: Run, pack: str, limits: SkipLimits, store: Store, skipper: Skipper, refusal: str | None
-    ) -> None:
-        """With a `refusal` the run is left alone."""
-        self._run, self._pack, self._limits = run, pack, limits
-        self._store, self._skipper, self._refusal = store, skipper, refusal
-        self._watch = rivals.BlockWatch()
-        self._outcomes: list[Outcome] = []
+    sampler: SamplerCall
+    schedule: Schedule
+    start: StartingPoint
+    _watch: BlockWatch
+    _agree: Callable[[float], float]
 
-    @property
-    def outcome(self) -> Outcome:
-        """Where a node calls the sampler several times in a run, that of the call which skipped most."""
-        never_called = Outcome(self._run.schedule.steps, self._refusal or OWN_GUIDER)
-        return max(reversed(self._outcomes), key=lambda outcome: len(outcome.skipped), default=never_called)
-
-    @contextmanager
-    def in_force(self) -> Iterator[None]:
-        if self._refusal is not None:
-            yield
-            return
-        self._run.add_layer(Stage.COUNT, self._watch)
-        # Innermost, so that other nodes' wrappers of the sampler see one run of it.
-        host.options.add_wrapper(self._run.options, "sampler_sample", self._pack, self._sample)
+    @cached_property
+    def traits(self) -> SamplerTraits | str:
+        """From one rehearsal, or else why no replay can be right, here or in a process that samples with this one."""
+        traits, refusal = SamplerTraits(self.schedule.sigmas[:-1]), None
+        if self.schedule.steps < 3:  # an audit needs two computed steps, and a skip one after it
+            return traits
         try:
-            yield
-        finally:
-            del self._run.options["wrappers"]["sampler_sample"][self._pack]  # or the options and we form a cycle
+            with self._watch.forbidding_calls():
+                traits = rehearse(self.sampler, self.start)
+        except Unsuitable as reason:
+            refusal = str(reason)
+        if self._agree(float(refusal is not None)):
+            return refusal or ANOTHER_PROCESS
+        return replace(traits, leverage=self._agree(traits.leverage), fresh_noise=self._agree(traits.fresh_noise))
 
-    def _sample(self, *arguments: Any, moved_inside: bool = False, **keywords: Any) -> Tensor:
-        sampler, started = SamplerCall(*arguments, **keywords), time.perf_counter()
-        if sampler.has_inner_wrappers and not moved_inside:  # A node wired after ours added one when the run began.
-            return sampler.run_with_innermost(partial(self._sample, moved_inside=True))
-        self._outcomes.append(outcome := Outcome(len(sampler.sigmas) - 1))
-        if sampler.is_replayed:
-            outcome.refusal = rivals.runs_instead(self._run, rivals.other_cache(self._run, self._pack))
-            return sampler.run()
-        start = StartingPoint(sampler.noise.device)
-        plan = outcome.plan = self._agreed_plan(sampler, start, outcome)
+
+class Cache:
+    """One cache in one run. A subclass says what it would save, and how it went."""
+
+    def __init__(self, run: Run, title: str, store: Store, skipper: Skipper) -> None:
+        self.run, self.title, self.store, self.skipper = run, title, store, skipper
+        self.watch = BlockWatch()
+        self.outcome = Outcome(run.schedule.steps, _refusal_before_sampling(run))
+        depth = len(run.net.blocks)
+        self.blocks = range(depth) if skipper.span is None else skipper.span  # that a skipped step leaves out
+        self.share = len(self.blocks) / depth
+
+    def begin(self) -> None:
+        """Adds its layers to the run. It is called unless `outcome` has a refusal by then."""
+
+    def saving(self, sampling: Sampling) -> float:
+        """The evaluations that it expects to save. It is asked before each call of the sampler."""
+        return 0
+
+    def sample(self, sampling: Sampling) -> Tensor:
+        return sampling.sampler.run()
+
+    def opening(self, facts: Facts) -> list[str]:
+        """The summary's first two lines, and any details of its own."""
+        raise NotImplementedError
+
+    def summary(self) -> tuple[str, Facts]:
+        outcome, facts = self.outcome, self.outcome.facts(self.share)
+        lines = self.opening(facts)
+        if outcome.skipped:
+            patches = (name for index, name in self.watch.patches.items() if index in self.blocks)
+            lines += summary.details(self.skipper.verb, outcome, facts, patches)
+            lines.append(
+                f"The cache took {size(self.store.peak_bytes)} of {'RAM' if self.store.spilled else 'memory'}."
+            )
+        return "\n".join(lines), facts
+
+    def find_a_place(self) -> None:
+        """Moves an `auto` store to RAM unless the device has room. Ask once the host has loaded the weights."""
+        plan = current_plan(self.run)
+        if not (plan["cache_place"] == "model" if plan else _has_room(self.run)):
+            self.store.give_way()
+
+
+class ReplayingCache(Cache):
+    """Plans its skips from a rehearsal, and corrects each by a replay."""
+
+    def __init__(self, run: Run, title: str, store: Store, skipper: Skipper, limits: SkipLimits) -> None:
+        super().__init__(run, title, store, skipper)
+        self._limits = limits
+        self._outcomes: list[Outcome] = []  # a node may call the sampler several times in a run
+
+    def begin(self) -> None:
+        self.outcome.refusal = OWN_GUIDER  # until the sampler is called
+
+    def saving(self, sampling: Sampling) -> float:
+        self.outcome = outcome = Outcome(sampling.schedule.steps)
+        self._outcomes.append(outcome)
+        in_threads = sampling.sampler.on_several_gpus and self.skipper.span is not None
+        traits = SEVERAL_GPUS if in_threads else sampling.traits
+        if isinstance(traits, str):
+            outcome.refusal = traits
+            return 0
+        outcome.plan = SkipPlan(sampling.schedule, traits, self._limits)
+        return len(outcome.plan.steps) * self.share
+
+    def sample(self, sampling: Sampling) -> Tensor:
+        sampler, outcome, plan, started = sampling.sampler, self.outcome, self.outcome.plan, time.perf_counter()
         if plan is None or not plan.steps:
             return sampler.run()
         outcome.steps = plan.schedule.steps
-        if len(plan.traits.levels) > self._run.schedule.steps or plan.traits.gap_moves or sampler.mask_changes:
-            self._store.give_way()  # more will be kept than the plan has counted
+        self.find_a_place()
+        if len(plan.traits.levels) > self.run.schedule.steps or plan.traits.gap_moves or sampler.mask_changes:
+            self.store.give_way()  # more will be kept than was counted
         try:
-            with host.memory.without_malloc_graph():
-                return Replay(sampler, start, plan, self._store, self._skipper, self._watch, outcome).run()
+            # A step that is skipped whole allocates nothing inside a model call, which is all that the graph records.
+            with nullcontext() if self.skipper.span is None else host.memory.without_malloc_graph():
+                return Replay(sampler, sampling.start, plan, self.store, self.skipper, self.watch, outcome).run()
         finally:
-            self._skipper.rest()
-            self._store.close()
+            self.skipper.rest()
+            self.store.close()
             outcome.seconds = time.perf_counter() - started
 
-    def _agreed_plan(self, sampler: SamplerCall, start: StartingPoint, outcome: Outcome) -> SkipPlan | None:
-        """None if the cache stands down, here or in any process that samples with this one."""
-        schedule = replace(self._run.schedule, sigmas=tuple(sampler.sigmas.tolist()))
-        traits, agree = SamplerTraits(schedule.sigmas[:-1]), self._skipper.agree
-        if schedule.steps < 3:  # an audit needs two computed steps, and a skip one after it
-            return SkipPlan(schedule, traits, self._limits)
-        try:
-            traits = self._traits(sampler, start)
-        except Unsuitable as reason:
-            outcome.refusal = str(reason)
-        if agree(float(outcome.refusal is not None)):
-            outcome.refusal = outcome.refusal or ANOTHER_PROCESS
-            return None
-        traits = replace(traits, leverage=agree(traits.leverage), fresh_noise=agree(traits.fresh_noise))
-        return SkipPlan(schedule, traits, self._limits)
+    def summary(self) -> tuple[str, Facts]:
+        """Of the call of the sampler that skipped most."""
+        self.outcome = max(reversed(self._outcomes), key=lambda outcome: len(outcome.skipped), default=self.outcome)
+        return super().summary()
 
-    def _traits(self, sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
-        if sampler.on_several_gpus and self._skipper.runs_the_model:
-            raise Unsuitable(rivals.SEVERAL_GPUS)
-        with self._watch.forbidding_calls():
-            traits = rehearse(sampler, start)
-        if better := rivals.better_cache(self._run, self._pack, traits):
-            raise Unsuitable(rivals.runs_instead(self._run, better))
-        return traits
+    def opening(self, facts: Facts) -> list[str]:
+        outcome, plan = self.outcome, self.outcome.plan
+        if plan is None or (outcome.refusal and not outcome.skipped):
+            return ["No step was skipped.", summary.switched_off(outcome)]
+        if not outcome.skipped:
+            reason = summary.main_reason(outcome.verdicts.values() if plan.steps else [plan.why_none()])
+            return [f"No step was skipped: {reason}.", self.for_speed(plan) or summary.AS_WITHOUT]
+        if (doubt := summary.doubt(outcome)) is None:
+            course = "Each guess agreed with the step computed after it. The clip can still differ from one without it."
+        elif outcome.refusal in (None, summary.BAD_GUESS):
+            course = f"{doubt} Check the clip, or {self.for_fewer_skips(plan).give()}."
+        else:
+            course = f"{doubt} The earlier skips remain, so check the clip."
+        return [summary.gain(self.skipper.verb, outcome, facts), course]
+
+    def for_speed(self, plan: SkipPlan) -> str | None:
+        """A sentence, for a run that skipped nothing."""
+        return None if plan.steps else summary.to_skip_more(summary.other_sampling(plan))
+
+    def for_fewer_skips(self, plan: SkipPlan) -> Advice:
+        return Advice(self.title, "skips fewer", action="remove")
 
 
-def planned_skips(limits: SkipLimits, schedule: dict[str, Any], traits: dict[str, Any]) -> int:
-    """From the keywords of a `cache_saving` declaration, which may come from another release and have other fields."""
-    known = {name: value for name, value in traits.items() if name in SamplerTraits.__dataclass_fields__}
-    return len(SkipPlan(Schedule(**schedule), SamplerTraits(**known), limits).steps)
+def patch_cache(
+    model: Any,
+    pack: str,
+    reporter: Reporter,
+    place: Place,
+    make: Callable[[Run, Store], Cache],
+    **declares: "Unpack[Declaration]",
+) -> Any:
+    """A clone of `model` that has a cache from `make` in each run, and ends that run with its summary."""
+    declares |= Declaration(title=reporter.title, cache_place=place)
+    return patch_model(model, pack, reporter, partial(_scope, pack, reporter, place, make), **declares)
+
+
+@contextmanager
+def _scope(
+    pack: str, reporter: Reporter, place: Place, make: Callable[[Run, Store], Cache], run: Run
+) -> Iterator[None]:
+    cache, text, facts = make(run, Store(place)), summary.STOPPED_EARLY, None
+    try:
+        with _taking_part(pack, cache) if cache.outcome.refusal is None else nullcontext():
+            yield
+        text, facts = cache.summary()
+    finally:
+        cache.store.close()
+        reporter.show(text, facts)
+
+
+@contextmanager
+def _taking_part(pack: str, cache: Cache) -> Iterator[None]:
+    run, store = cache.run, cache.store
+    cache.begin()
+    run.add_layer(Stage.COUNT, cache.watch)
+    if run.model.load_device.type == "cuda":
+        run.offer_saving(Saving(rank=SavingRank.CACHE, held=store.bytes_on_device, take=store.give_way))
+    run.options.setdefault(_KEY, {})[pack] = cache
+    # Whichever cache comes last provides the wrapper for all.
+    host.options.add_wrapper(run.options, "sampler_sample", _KEY, partial(_sample, cache))
+    try:
+        yield
+    finally:
+        del run.options["wrappers"]["sampler_sample"][_KEY], run.options[_KEY]  # or the options and we form a cycle
+
+
+def _sample(own: Cache, *arguments: Any, moved_inside: bool = False, **keywords: Any) -> Tensor:
+    sampler = SamplerCall(*arguments, **keywords)
+    if sampler.has_inner_wrappers and not moved_inside:  # so that other nodes' wrappers see one run of the sampler
+        return sampler.run_with_innermost(partial(_sample, own, moved_inside=True))
+    caches: list[Cache] = [cache for _, cache in sorted(sampler.options.get(_KEY, {"": own}).items())]
+    if sampler.is_replayed:  # A node samples by itself, in the midst of a step.
+        for cache in caches:
+            cache.outcome.refusal = STRAY_CALL
+        return sampler.run()
+    schedule = replace(own.run.schedule, sigmas=tuple(sampler.sigmas.tolist()))
+    sampling = Sampling(sampler, schedule, StartingPoint(sampler.noise.device), own.watch, own.skipper.agree)
+    savings = {cache: cache.saving(sampling) for cache in caches}
+    best = max(caches, key=savings.__getitem__)
+    for cache in caches:
+        if cache is not best and savings[best] > 0:
+            cache.outcome.refusal = f"{best.title} is also on this model, and saves more in this run"
+    return best.sample(sampling)
+
+
+def _refusal_before_sampling(run: Run) -> str | None:
+    keys = [str(key).lower() for keyed in run.options["wrappers"].values() for key in keyed]
+    others = [name for word, name in _KNOWN_CACHES.items() if any(word in key for key in keys)]
+    if run.options.get(_RAYLIGHTS_CACHE, {}).get("enabled"):
+        others.append("Raylight's own block cache")
+    if others:
+        return f"{others[0]} is also on this model. Use one cache at a time"
+    return None if run.schedule.falling else "the sigmas do not fall at every step"
+
+
+def target_rows(run: Run) -> int:
+    """Those of the picture and the sound, without text and references."""
+    return sum(Rows.of([torch.empty(shape, device="meta") for shape in run.latent_shapes], run.net.patch_size))
+
+
+def _has_room(run: Run) -> bool:
+    """For all weights, a model call and the cache. Under Dynamic VRAM the weights have not arrived yet."""
+    model = run.model
+    width = target_rows(run) * run.net.hidden_size * compute_dtype(model).itemsize
+    need = tuning.ROOMY_WIDTHS * width + model.model_size() - model.loaded_size()
+    return bool(need <= host.memory.free_memory(model.load_device))
 
 
 def usual_plan(limits: SkipLimits, steps: int, parts: int = 1) -> SkipPlan:
     """For Euler and the scheduler `simple`, in the first of the `parts` that a whole schedule is split into."""
     schedule = Schedule(Schedule.even(parts * max(steps, 1)).sigmas[: max(steps, 1) + 1])
     return SkipPlan(schedule, SamplerTraits(schedule.sigmas[:-1]), limits)
+
+
+def replay_memory(
+    limits: SkipLimits, latent_bytes: int, steps: int, conditions: int, schedule: Schedule | None
+) -> CacheMemory:
+    """The guider's answer in each step up to the one after the last skip, and each condition's in the latest few."""
+    # Without the run's schedule, assume the first half of a split one, which has skips up to its very end.
+    plan = widest_plan(limits, schedule) if schedule else usual_plan(limits, steps, parts=2)
+    if not plan.steps:
+        return CacheMemory(kept_bytes=0, working_bytes=0, skipping_bytes=0)
+    kept_steps = plan.last_open_step + 2  # Audits may put the skips off as far as the last open step.
+    outputs = min(conditions, 2)  # Some samplers also read the negative answer.
+    recent = min(kept_steps, tuning.INTERPOLATION_POINTS + limits.most_in_a_row)
+    kept = kept_steps * outputs + recent * conditions + 1  # and the latent that a correction moves, or a preview
+    # Each step leaves a sample of its latent and of each answer, in two streams of fp32, and torch's random state.
+    sample = min(latent_bytes, 2 * 4 * tuning.SAMPLED_VALUES)
+    samples = (kept_steps + 1) * (1 + outputs + conditions) * sample + 2 * steps * _RANDOM_STATE_BYTES
+    return CacheMemory(
+        kept_bytes=kept * latent_bytes,
+        working_bytes=_LATENTS_IN_A_CALL * latent_bytes + samples,
+        skipping_bytes=_LATENTS_BETWEEN_CALLS * conditions * latent_bytes,
+    )
+
+
+def widest_plan(limits: SkipLimits, schedule: Schedule) -> SkipPlan:
+    """One that opens every step which the plan of any sampler with one call a step could open."""
+    share = tuning.LARGEST_SHARE_EULER if limits.asked_share is None else limits.asked_share
+    return SkipPlan(schedule, SamplerTraits(schedule.sigmas[:-1]), replace(limits, asked_share=share))

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..host.out_of_memory import is_out_of_memory
 from ..host.sampling import ConditionsCall, Guided, GuiderCall, SamplerCall, stop_if_cancelled
 from ..model.schedule import same_level
 from ..run.random_state import StartingPoint
 from . import tuning
-from .samples import stream_samples
+from .forecast import stream_samples
 
 NOT_REPEATABLE = "this sampler does not give the same result twice, so no step can be corrected"
 OWN_STEPS = "this sampler chooses its own steps as it goes, so no skip can be planned"
 OWN_WAY = "this sampler calls the model in a way of its own"
+NO_MEMORY = "there was not enough memory to try the sampler out"
 
 _MOST_CALLS_A_STEP = 4  # ends a sampler that would never stop. The host's make 3 at most.
 # Each answer is this share of its input. That is nearly nothing, so a sampler that adds no noise only shrinks its
@@ -60,7 +62,7 @@ class _Pass:
         try:
             self.result = torch.cat(stream_samples(own.run_through(self), sampler.shapes))
         except Exception as error:  # noqa: BLE001  The stock run comes next, and shows a fault that is not ours.
-            raise Unsuitable(f"{OWN_WAY} ({type(error).__name__})") from None
+            raise Unsuitable(NO_MEMORY if is_out_of_memory(error) else f"{OWN_WAY} ({type(error).__name__})") from None
         self.wrote_options = not own.has_options_of(sampler)
 
     def repeats(self, other: "_Pass") -> bool:
@@ -113,7 +115,7 @@ def rehearse(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
 
 
 def _traits(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
-    with start:
+    with start.noting_generators(beyond_torch=not sampler.is_the_hosts):
         first = _Pass(sampler, start)
     sigmas = first.sigmas
     if not sigmas:

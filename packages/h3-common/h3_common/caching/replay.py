@@ -19,20 +19,16 @@ import torch
 from torch import Tensor
 
 from ..host.sampling import ConditionsCall, Guided, GuiderCall, SamplerCall, stop_if_cancelled
-from ..memory.storage import Store
 from ..run.random_state import RandomState, StartingPoint
+from ..run.storage import Store
 from . import tuning
-from .answers import Answers, Name
-from .forecast import relative_error
-from .forms import Form
-from .outcome import Outcome
+from .answers import Answers, Form, Name
+from .forecast import rms, stream_samples
 from .rehearsal import NOT_REPEATABLE, OWN_STEPS
-from .rivals import ANSWERED_BY_ANOTHER, BlockWatch
-from .samples import stream_samples
 from .skip_plan import NOT_FINITE, TOO_EARLY, SkipPlan, Verdict
-from .skipper import Skipper
+from .skipper import ANSWERED_BY_ANOTHER, BlockWatch, Skipper
+from .summary import BAD_GUESS, Outcome
 
-BAD_GUESS = "a guess turned out much further off than expected"
 LATENT_EDITED = "another node changes the latent as the run goes, so no step can be corrected"
 STRAY_CALL = "another node calls the model in a way of its own"
 ANOTHER_PROCESS = "another GPU could not go on skipping"
@@ -87,7 +83,6 @@ class Replay:
     _calls: list[_Call] = field(default_factory=list)
     _after_callbacks: list[RandomState] = field(default_factory=list)
     _uncorrected: list[int] = field(default_factory=list)
-    _has_preview: bool = False
 
     def __post_init__(self) -> None:
         form = Form(self.plan.schedule, self.sampler.audio_terms, self.plan.noisy)
@@ -101,7 +96,6 @@ class Replay:
                     return sampler.run_through(self)
                 except _Restart:
                     self._phase, self._place = Phase.REPLAYING, _Place()
-                    self.outcome.replays += 1
                     self.start.restore()
 
     def guide(self, call: GuiderCall) -> Tensor:
@@ -112,18 +106,9 @@ class Replay:
             return self._recall(self._calls[index], call)
         if self._phase is Phase.DECIDING:
             self._begin_call(index, call)
-        if self._phase is Phase.RESTING:
-            return self._compute(call).denoised
-        made, guided = self._calls[index], self._compute(call)
-        self._answers.keep_guided(made.number, call.latent, guided)
-        made.random_after = RandomState(call.latent.device)
-        self._notice_edits(call.latent, made.latent)
-        self._notice_stray_calls()
-        if not self._place.evaluations:
-            self._end_skipping(ANSWERED_BY_ANOTHER)
-        ends_step = self.plan.traits.levels[index + 1 : index + 2] != (made.step,)
-        if ends_step and self._uncorrected and made.step not in self._uncorrected and self._correct():
-            raise _Restart
+        guided = self._compute(call)
+        if self._phase is Phase.DECIDING:
+            self._end_call(index, call, guided)
         return guided.denoised
 
     def evaluate(self, call: ConditionsCall) -> list[Tensor]:
@@ -163,7 +148,7 @@ class Replay:
             self._after_callbacks[index].restore()
             return
         self._bar.update()
-        if self.plan.noisy and self._phase is not Phase.RESTING:
+        if self.plan.noisy and self._phase is not Phase.RESTING and self._calls:
             arguments = self._with_clean_preview(*arguments)
         watched = [] if self._phase is Phase.RESTING else [each for each in arguments if self._is_latent(each)]
         before = [self._sample(latent) for latent in watched]
@@ -171,19 +156,20 @@ class Replay:
             self.sampler.callback(*arguments)
         for latent, sample in zip(watched, before, strict=True):
             self._notice_edits(latent, sample)
-        self._after_callbacks.append(RandomState(self.sampler.noise.device))
+        self._after_callbacks.append(self.start.now())
 
     def set_on_guider(self, assign: Callable[[], None]) -> None:
         if self._phase is not Phase.REPLAYING:
             assign()
 
     def _with_clean_preview(self, step: int, denoised: Any, *others: Any) -> tuple[Any, ...]:
-        """A guess still has the sampler's fresh noise in it, so a skipped step shows the preview before it again."""
-        if self._has_preview and self._uncorrected and self._uncorrected[-1] == self._calls[-1].step:
+        """A guess leaves fresh noise in the denoised latent, and so does its correction in that of the next step.
+
+        Both steps show the model's latest own answer.
+        """
+        latest = self._calls[-1].step
+        if self._is_latent(denoised) and {latest - 1, latest}.intersection(self.outcome.skipped):
             denoised = self.store.get("preview").clone()
-        elif self._is_latent(denoised):
-            self.store.put("preview", denoised.clone())
-            self._has_preview = True
         return step, denoised, *others
 
     def _begin_call(self, index: int, call: GuiderCall) -> None:
@@ -204,6 +190,21 @@ class Replay:
                 return self._rest()
         self._calls.append(made)
         return None
+
+    def _end_call(self, index: int, call: GuiderCall, guided: Guided) -> None:
+        """Keeps the answer. If it ends the step after a skip, that is corrected, and the sampler starts again."""
+        made = self._calls[index]
+        self._answers.keep_guided(made.number, call.latent, guided)
+        if self.plan.noisy and made.step not in self._uncorrected:
+            self.store.put("preview", guided.denoised.clone())
+        made.random_after = self.start.now()
+        self._notice_edits(call.latent, made.latent)
+        self._notice_stray_calls()
+        if not self._place.evaluations:
+            self._end_skipping(ANSWERED_BY_ANOTHER)
+        ends_step = self.plan.traits.levels[index + 1 : index + 2] != (made.step,)
+        if ends_step and self._uncorrected and made.step not in self._uncorrected and self._correct():
+            raise _Restart
 
     def _agreed_risk(self, step: int) -> float | None:
         """The largest of the processes that sample together. Infinity ends the skipping in all of them."""
@@ -257,7 +258,7 @@ class Replay:
 
     def _recall(self, made: _Call, call: GuiderCall) -> Tensor:
         before, made.latent = made.latent, self._sample(call.latent)
-        if before is not None and not relative_error(made.latent, before) < _ROUNDING:
+        if before is not None and not rms(made.latent - before) <= _ROUNDING * rms(before) < math.inf:
             self._end_skipping(NOT_REPEATABLE, replayable=False)
         if made is self._calls[-1]:
             self._phase = Phase.DECIDING
@@ -287,9 +288,9 @@ class Replay:
 
     def _compute(self, call: GuiderCall) -> Guided:
         levels, started = self.plan.traits.levels, time.perf_counter()
-        guided = call.compute()
-        guided.denoised.flatten()[0].item()  # waits for the device
-        self.outcome.step_seconds[levels[min(self._place.calls, len(levels)) - 1]] += time.perf_counter() - started
+        guided, step = call.compute(), levels[min(self._place.calls, len(levels)) - 1]
+        guided.denoised[(0,) * guided.denoised.ndim].item()  # waits for the device
+        self.outcome.step_seconds[step] += time.perf_counter() - started
         return guided
 
     def _is_latent(self, value: Any) -> bool:

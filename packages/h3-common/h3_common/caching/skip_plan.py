@@ -25,14 +25,14 @@ class Verdict(NamedTuple):
     figures: str = ""
 
 
-OUTSIDE_WINDOW = Verdict(False, "the steps lie outside the window from start_percent to end_percent")
-TOO_LONG = Verdict(False, "each step is too long to guess")
+OUTSIDE_WINDOW = Verdict(False, "the part of the run in which it may skip is too short")
+TOO_LONG = Verdict(False, "with so few steps, each changes the clip too much to be guessed")
 TOO_EARLY = Verdict(False, "there are too few computed steps to go on")
 IN_A_ROW = Verdict(False, "a computed step must follow a skipped one")
-ENOUGH = Verdict(False, "no more skips are allowed")
-NOT_FINITE = Verdict(False, "the model's output was not finite")
+ENOUGH = Verdict(False, "the settings allow no more skips")
+NOT_FINITE = Verdict(False, "the model's output was broken (NaN or infinite values)")
 TOO_FAST = Verdict(False, "the picture or the sound changed too fast to guess")
-TOO_FEW = Verdict(False, "with so few steps, skipping would be no better than lowering steps")
+TOO_FEW = Verdict(False, "with so few steps, simply lowering steps gives as good a clip")
 TOO_NOISY = Verdict(False, "this sampler adds so much fresh noise in each step that none can be guessed")
 TOO_SENSITIVE = Verdict(False, "this sampler multiplies any error in a step many times over")
 ROUTINE = (OUTSIDE_WINDOW, TOO_EARLY, TOO_LONG, IN_A_ROW, ENOUGH)  # every run has such steps

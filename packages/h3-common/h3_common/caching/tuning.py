@@ -1,6 +1,6 @@
 """The caches' tuned constants. They were chosen on the first miniature and the judge, and none on real H3.
 
-What depends on guidance, on the sampler's noise or on the model is measured in the run: see `audit.py`.
+What depends on guidance, on the sampler's noise or on the model is measured in the run: see `forecast.py`.
 """
 
 DEFAULT_THRESHOLD = 0.05  # of `reuse_threshold`. The limits marked "grows" grow with the square root of that setting.
@@ -33,3 +33,7 @@ INTERPOLATION_REACH = 0.3  # in time. A point further back misleads: at 8 steps 
 # the denoised answer should move by that much divided by 1 − σ. This share is added to the divisor, to cap the factor.
 RESPONSE_DAMPING = 0.1
 LONGEST_STEP_WITH_RESPONSE = 0.1  # in time. At 20 steps the picture gains 3 dB, after a longer step the sound loses.
+
+# Without a plan of the run's memory, the cache stays on a device that has this many hidden widths a row to spare. A
+# stock model call takes 14, a cache up to 8, and the rest is for references.
+ROOMY_WIDTHS = 32

@@ -1,5 +1,6 @@
 """The host's sampling, in its three levels: a sampler calls a guider, which evaluates the conditions."""
 
+import inspect
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import closing
@@ -13,7 +14,7 @@ from torch import Tensor
 from .model import audio_velocity_gain
 from .options import Options, add_wrapper, clone_model_options, same_options
 
-_KEY = "h3_packs.replay"  # Packs of other releases know a replay by this key.
+_KEY = "h3_packs.replay"
 _POST_CFG, _MASK_FUNCTION = "sampler_post_cfg_function", "denoise_mask_function"
 
 Shapes = Sequence[Sequence[int]]  # of the streams in a latent: the video, and the audio if there is any
@@ -161,6 +162,15 @@ class SamplerCall:
     def mask_changes(self) -> bool:
         """Whether a node makes a denoise mask for each step."""
         return self.denoise_mask is not None and _MASK_FUNCTION in self.extra_args["model_options"]
+
+    @property
+    def is_the_hosts(self) -> bool:
+        """Whether all of the sampler's code is the host's: no node has given it a function, as for its noise."""
+        from comfy.k_diffusion import sampling
+
+        sampler = self.executor.class_obj
+        written_there = inspect.getmodule(getattr(sampler, "sampler_function", None)) is sampling
+        return written_there and not any(map(callable, sampler.extra_options.values()))
 
     @property
     def is_replayed(self) -> bool:

@@ -64,25 +64,12 @@ class Declaration(TypedDict, total=False):
 
     protocol: int
     title: str  # of its node, for another pack's messages
-    # The caches.
-    cache_claim: Callable[[int], int]  # from the step count. Of two caches on a model, the higher claim runs.
-    # The evaluations that it plans to save, from `depth` and the fields of `Schedule` and `SamplerTraits` as the dicts
-    # `schedule` and `traits`. Where every cache on a model declares it, it decides in place of the claim.
-    cache_saving: Callable[..., float]
+    inputs: dict[str, Any]  # its node's settings, for whoever inspects a model
+    # The caches. `cache_memory` marks one. It takes `rows`, `target_rows`, `audio_rows`, `row_bytes`, `latent_bytes`,
+    # `steps` and `conditions`, and where it is known the `Schedule` as `run_schedule`.
+    cache_memory: Callable[..., CacheMemory]
     cache_place: str  # "auto", "model" or "cpu"
     cache_place_input: str  # the input of its node that sets the place
-    # From `rows`, `target_rows`, `audio_rows`, `row_bytes`, `latent_bytes`, `steps` and `conditions`, and
-    # where it is known `schedule`, as above.
-    cache_memory: Callable[..., CacheMemory]
-    # Their nodes' inputs, for whoever inspects a model: H3 Block Cache's, and then H3 Cache's.
-    profile: str
-    reuse_threshold: float
-    start_percent: float
-    end_percent: float
-    max_steps: int
-    device: str
-    verbose: bool
-    reuse: str
     # Low-memory execution.
     memory_mode: str
     chunk_tokens: int
