@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import kernels
 from .cards import Kernel
-from .tracing import start
+from .recorder import RECORDER
 
 _PROJECTED_ROWS = 4096
 _FROM_ROWS = 12288
@@ -20,7 +20,7 @@ _DENSE_START = 0.2
 
 def host_sparse(model: Any, tau: float = 1.3, token_aug: int = 256) -> Any:
     """A clone with that node, for `trace`. In the peer's favour, it reads the sigma once a model call."""
-    clone, recorder = model.clone(), start()
+    clone, recorder = model.clone(), RECORDER
     first_sigma = float(model.get_model_object("model_sampling").percent_to_sigma(_DENSE_START))
     call: kernels.SparseCall | None = None
     measured: set[Any] = set()

@@ -197,3 +197,6 @@ def _describe(func: Any) -> tuple[str, str, list[str], list[str]]:
         kind = "free"
     written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     return name, kind, [each.name for each in schema.arguments], written
+
+
+RECORDER = Recorder()

@@ -11,6 +11,8 @@ from .kernels import DENSE, SPARSE
 BLOCKS = 50  # of real H3
 GIB = 2**30
 _WAIT_SECONDS = 15e-6  # assumed: from the card's last kernel until Python goes on
+# For each int8 weight, as the host does it: unpack (3 bytes), multiply out (2), scale (4), add (6) and pack (3).
+_MERGING_TRAFFIC = 18
 _RESERVED = GIB  # assumed: the driver's context, and the host's reserve
 
 
@@ -52,7 +54,8 @@ class Counts(NamedTuple):
 class Clock:
     """Python runs ahead of the card, and the link works beside both."""
 
-    def __init__(self, gpu: Gpu, resident_blocks: float = BLOCKS, block_bytes: int = 0) -> None:
+    def __init__(self, gpu: Gpu, resident_blocks: float = BLOCKS, block_bytes: int = 0, merges: bool = False) -> None:
+        self._merging = _MERGING_TRAFFIC * merges
         self.gpu, self._resident_blocks, self._block_bytes = gpu, resident_blocks, block_bytes
         self.python = self.card = self._link = self._buffer_is_free = 0.0
 
@@ -74,6 +77,8 @@ class Clock:
         if missing_share:
             self._link = started + self._crossing(missing_share * self._block_bytes)
             self.card = max(self.card, self._link)
+            if self._merging:
+                self.advance(Kernel("merging a LoRA", missing_share * self._block_bytes * self._merging))
 
     def _crossing(self, count: float) -> float:
         return count / (self.gpu.link_gigabytes_a_second * 1e9)
@@ -89,10 +94,14 @@ class Trace:
     block_bytes: int  # of one block's weights
     summaries: list[str]  # what the nodes said. Their counts and seconds are of the traced blocks alone.
 
-    def seconds(self, gpu: Gpu | None = None) -> float:
-        """The first blocks stay on the card, as far as they fit beside the peak and two blocks that pass through."""
+    def seconds(self, gpu: Gpu | None = None, merged_lora: bool = False) -> float:
+        """The first blocks stay on the card, as far as they fit beside the peak and two blocks that pass through.
+
+        The others are fetched whenever they run, and the host then merges an ordinary LoRA into them again.
+        """
         gpu = gpu or self.gpu
-        clock = Clock(gpu, (gpu.gib * GIB - _RESERVED - self.peak_bytes) / self.block_bytes - 2, self.block_bytes)
+        resident_blocks = (gpu.gib * GIB - _RESERVED - self.peak_bytes) / self.block_bytes - 2
+        clock = Clock(gpu, resident_blocks, self.block_bytes, merged_lora)
         for event in self.events:
             clock.advance(event)
         return max(clock.python, clock.card)

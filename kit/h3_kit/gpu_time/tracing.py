@@ -14,33 +14,16 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from .. import card, host, quantised, real_size, sampling, summaries, weights
+from .. import card, quantised, real_size, sampling, summaries, weights
 from ..miniature import clips
 from ..sampling import Clip, Job, Shape
-from . import hollow
+from . import hollow, sage
 from .answers import Answers
 from .cards import RTX_4090, Gpu
-from .recorder import CardEvent, Recorder
+from .recorder import RECORDER, CardEvent
 from .timeline import BLOCKS, GIB, Clock, Trace, Wait, at_full_depth, real_blocks
 
 _CHECKPOINT = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}  # the usual one
-
-
-@functools.cache
-def start() -> Recorder:
-    """Start ComfyUI on the recorder, for good. `trace` does so itself, but nothing may have started it before."""
-    if "comfy.model_management" in sys.modules:
-        raise host.UsageError("ComfyUI has started already. Call gpu_time.start() first, in a process of its own.")
-    from . import sage
-
-    sys.modules["sageattention"] = sage
-    with patch.object(card, "Card", Recorder):
-        recorder = card.install()
-    assert isinstance(recorder, Recorder)
-    host.prompt_server()
-    torch.set_num_threads(1)
-    logging.getLogger("h3_packs").propagate = False  # A trace keeps what the nodes say.
-    return recorder
 
 
 def trace(
@@ -61,10 +44,10 @@ def trace(
     """
     if blocks < 3 or (BLOCKS - 2) % (blocks - 2):
         raise ValueError(f"{blocks} blocks cannot stand for {BLOCKS}. Take 3, 4, 5, 6, 8, 10, 14, 18, 26 or 50.")
-    recorder, job = start(), job or Job(shape=sampling.REAL_CLIPS["1344×768, 124 frames"], steps=8)
-    with torch.inference_mode(), recorder.operations, recorder.having(capacity=int(gpu.gib * GIB)):
+    recorder, job = RECORDER, job or Job(shape=sampling.REAL_CLIPS["1344×768, 124 frames"], steps=8)
+    with patch.object(card, "CARD", recorder), card.plugged_in(), torch.inference_mode(), recorder.operations:
         model = _model(blocks)
-        with _as_on_a_gpu(recorder, attention), summaries.collected() as said:
+        with _as_on_a_gpu(gpu, attention), summaries.collected() as said:
             recorder.begin(Clock(gpu), answers or Answers())
             job = replace(job, start=_latents(job.shape), add_noise=False)
             guider = make_guider(wire(model), job)
@@ -109,7 +92,7 @@ def _model(blocks: int) -> Any:
             state[f"{layer}.comfy_quant"] = torch.tensor(list(json.dumps(_CHECKPOINT).encode()), dtype=torch.uint8)
         else:
             state[key] = hollow.make(like.shape, like.dtype, 1 / like.shape[1] if like.ndim > 1 else 1.0)
-    model, recorder = weights.from_state(state, torch.bfloat16), start()
+    model, recorder = weights.from_state(state, torch.bfloat16), RECORDER
     net, model.offload_device = model.model.diffusion_model, model.load_device
     for tensor in (*net.parameters(), *net.buffers()):
         recorder.take(tensor, counted=False)
@@ -122,7 +105,7 @@ def _model(blocks: int) -> Any:
 
 
 @contextmanager
-def _as_on_a_gpu(recorder: Recorder, attention: str) -> Iterator[None]:
+def _as_on_a_gpu(gpu: Gpu, attention: str) -> Iterator[None]:
     """Kitchen has its kernels, Dynamic VRAM is on, and the clock is the modelled one."""
     import comfy.ldm.minimax.model
     import comfy.ldm.modules.attention
@@ -135,10 +118,12 @@ def _as_on_a_gpu(recorder: Recorder, attention: str) -> Iterator[None]:
             model.patch_model(load_weights=False)
             stack.callback(model.unpatch_model, unpatch_weights=False)
 
-    function = comfy.ldm.modules.attention.get_attention_function(attention)
+    recorder, backends = RECORDER, comfy.ldm.modules.attention
+    function = getattr(backends, f"attention_{attention}")
     stand_ins: list[tuple[Any, str, Any]] = [
         (comfy.ldm.minimax.model, "optimized_attention", function),
-        (comfy.ldm.modules.attention, "optimized_attention", function),
+        (backends, "optimized_attention", function),
+        (backends, "sageattn", sage.sageattn),
         (management, "load_models_gpu", load),
         (management, "NUM_STREAMS", 0),  # The timeline moves the weights.
         (ModelPatcher, "is_dynamic", lambda _: True),
@@ -149,11 +134,21 @@ def _as_on_a_gpu(recorder: Recorder, attention: str) -> Iterator[None]:
         (ck, "int8_attention_is_available", lambda *_, **__: False),  # Sage stands for it.
         (torch.cuda, "synchronize", lambda *_: recorder.note(Wait())),
         (torch.cuda, "Event", functools.partial(CardEvent, recorder)),
+        (torch.cuda, "get_device_name", lambda *_: gpu.name),
+        (recorder, "capacity", int(gpu.gib * GIB)),
+        (logging.getLogger("h3_packs"), "propagate", False),  # The trace keeps what the nodes say.
         (time, "perf_counter", recorder.now),
     ]
     with ExitStack() as stack:
         for holder, name, value in stand_ins:
-            stack.enter_context(patch.object(holder, name, value))
+            stack.enter_context(patch.object(holder, name, value, create=True))
+        stack.enter_context(patch.dict(backends.REGISTERED_ATTENTION_FUNCTIONS, sage=backends.attention_sage))
+        installed = sys.modules.get("sageattention")  # `patch.dict` would also forget what is imported meanwhile
+        sys.modules["sageattention"] = sage
+        if installed:
+            stack.callback(sys.modules.update, sageattention=installed)
+        else:
+            stack.callback(sys.modules.pop, "sageattention")
         yield
 
 
