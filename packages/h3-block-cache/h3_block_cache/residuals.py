@@ -16,42 +16,62 @@ class SpanResiduals:
     """All rows are kept, because the blocks after the span attend to text and references too."""
 
     def __init__(self, name: Hashable, store: Store) -> None:
-        self._name, self._store = name, store
+        self.name, self._store = name, store
         self._slots: dict[int, int] = {}  # computed step, oldest first, to its place in the store
         self._open_slot = 0
-        self._samples: list[Tensor] = []  # of each stream of the latest residual
+        self._absent: set[int] = set()  # steps that were answered from disk, and so left nothing in their place
+        self.samples: list[Tensor] = []  # of each stream of the latest residual
         self.drift = 0.0  # how much the residual changed a step between the last two computed ones, in the worse stream
 
     @property
     def steps(self) -> list[int]:
         return list(self._slots)
 
+    @property
+    def can_forecast(self) -> bool:
+        return bool(self._slots) and self._absent.isdisjoint(self._slots)
+
     def enter(self, hidden: Tensor) -> None:
         """Keep the span's input, which its blocks overwrite, where the oldest residual was."""
-        if len(self._slots) == tuning.RESIDUALS:
-            del self._slots[self.steps[0]]
-        self._open_slot = min(set(range(tuning.RESIDUALS)) - set(self._slots.values()))
-        self._store.put((self._name, self._open_slot), hidden.clone())
+        self._open_a_slot()
+        self._store.put((self.name, self._open_slot), hidden.clone())
 
     def leave(self, step: int, hidden: Tensor, rows: Rows) -> None:
-        residual = self._store.get((self._name, self._open_slot)).neg_().add_(hidden)
+        residual = self._store.get((self.name, self._open_slot)).neg_().add_(hidden)
         if not residual.sum(dtype=torch.float32).isfinite():
             self.drop()
             return
         samples = [sample_of(stream) for stream in rows.streams(residual)]
-        if self._slots:
-            pairs = zip(samples, self._samples, strict=True)
-            changes = (float((new - old).abs().sum() / old.abs().sum().clamp(min=1e-30)) for new, old in pairs)
-            self.drift = max(changes) / (step - self.steps[-1])
-        self._store.put((self._name, self._open_slot), residual)
-        self._slots[step], self._samples = self._open_slot, samples
+        self._store.put((self.name, self._open_slot), residual)
+        self._note(step, samples)
+
+    def relearn(self, step: int, samples: list[Tensor]) -> None:
+        """As after `enter` and `leave`, but for the residual itself. One that was not finite left no samples."""
+        if not samples:
+            self.drop()
+            return
+        self._open_a_slot()
+        self._absent.add(step)
+        self._note(step, samples)
 
     def add_forecast(self, hidden: Tensor, schedule: Schedule, step: int) -> None:
         """Add the line through the two residuals, in place and one at a time."""
         for weight, slot in zip(schedule.weights(self.steps, step), self._slots.values(), strict=True):
-            hidden.add_(self._store.get((self._name, slot)), alpha=weight)
+            hidden.add_(self._store.get((self.name, slot)), alpha=weight)
 
     def drop(self) -> None:
         self._slots.clear()
         for slot in range(tuning.RESIDUALS):
-            self._store.drop((self._name, slot))
+            self._store.drop((self.name, slot))
+
+    def _open_a_slot(self) -> None:
+        if len(self._slots) == tuning.RESIDUALS:
+            del self._slots[self.steps[0]]
+        self._open_slot = min(set(range(tuning.RESIDUALS)) - set(self._slots.values()))
+
+    def _note(self, step: int, samples: list[Tensor]) -> None:
+        if self._slots:
+            pairs = zip(samples, self.samples, strict=True)
+            changes = (float((new - old).abs().sum() / old.abs().sum().clamp(min=1e-30)) for new, old in pairs)
+            self.drift = max(changes) / (step - self.steps[-1])
+        self._slots[step], self.samples = self._open_slot, samples

@@ -1,6 +1,6 @@
 """Shortens a step: the blocks of the span do not run, and their residual is forecast in their place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from ._common.caching.skipper import Conditions, Skipper
 from ._common.host.sampling import ConditionsCall
 from ._common.model.rows import Rows
 from ._common.model.schedule import Schedule
-from ._common.run.layer import BlockArgs, Call, Layer, snapshot
+from ._common.run.layer import BlockArgs, Call, Layer, Lesson, snapshot
 from ._common.run.storage import Store
 from .residuals import SpanResiduals
 
@@ -29,6 +29,8 @@ class SpanSkipper(Skipper, Layer):
         self._schedule, self._step, self._last_computed = schedule, -1, -1
         self._conditions = Conditions(lambda name: SpanResiduals(name, store), SpanResiduals.drop)
         self._learning = self._guessing = False
+        self._later_skips = 0
+        self._called: set[Hashable] = set()  # the conditions that the present step has come to
 
     def objection(self, step: int) -> Verdict | None:
         states = self._conditions.states()
@@ -41,6 +43,7 @@ class SpanSkipper(Skipper, Layer):
         self._schedule, self._step, self._learning = schedule, step, not verdict.skip and later_skips > 0
         if not verdict.skip:
             self._last_computed = step
+        self._later_skips, self._called = later_skips, set()
         self._conditions.begin_step()
 
     def guess(self, call: ConditionsCall, forecast: Callable[[], list[Tensor]]) -> list[Tensor]:
@@ -60,9 +63,10 @@ class SpanSkipper(Skipper, Layer):
     def before_call(self, call: Call) -> None:
         if self._learning or self._guessing:
             self._residuals = self._conditions.state_of(call)
+            self._called.add(self._residuals.name)
 
     def watches_blocks(self, call: Call) -> bool:
-        return self._learning or (self._guessing and bool(self._residuals.steps))
+        return self._learning or (self._guessing and self._residuals.can_forecast)
 
     def reads_rows(self, call: Call, index: int) -> bool:
         return index in (self.span.start, self.span.stop)
@@ -79,3 +83,24 @@ class SpanSkipper(Skipper, Layer):
     def after_block(self, call: Call, index: int, args: BlockArgs, result: BlockArgs) -> None:
         if index == self.span[-1]:
             self._residuals.leave(self._step, result["img"], Rows.of(call["latents"], call["net"].patch_size))
+
+    def lesson(self, call: Call) -> Lesson:
+        learnt = self._learning and self._residuals.steps[-1:] == [self._step]
+        return {str(stream): sample for stream, sample in enumerate(self._residuals.samples)} if learnt else {}
+
+    def relearn(self, call: Call, lesson: Lesson) -> None:
+        self.before_call(call)
+        if self._learning:
+            device = call["timestep"].device
+            self._residuals.relearn(self._step, [lesson[stream].to(device) for stream in sorted(lesson)])
+
+    def large_lessons(self) -> Collection[Hashable]:
+        return [(each.name, step) for each in self._conditions.states() for step in self._still_needed(each)]
+
+    def _still_needed(self, residuals: SpanResiduals) -> list[int]:
+        waiting, shortened = residuals.name not in self._called, self._last_computed != self._step
+        if waiting and shortened:
+            return residuals.steps
+        if not self._later_skips:
+            return []
+        return residuals.steps[1 - tuning.RESIDUALS :] if waiting else residuals.steps  # This step pushes one out.

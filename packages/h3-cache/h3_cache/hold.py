@@ -5,7 +5,7 @@ from 1. Unlike that node, it keeps a residual for each condition.
 """
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 
 import torch
@@ -23,7 +23,7 @@ from ._common.model.schedule import Schedule
 from ._common.node.advice import Advice
 from ._common.node.facts import Facts
 from ._common.node.report import Reporter
-from ._common.run.layer import BlockArgs, Call, Layer, snapshot
+from ._common.run.layer import BlockArgs, Call, Layer, Lesson, snapshot
 from ._common.run.patch import Run
 from ._common.run.stages import Stage
 from ._common.run.storage import Store
@@ -46,8 +46,16 @@ class Held:
     signature: Tensor | None = None
     finite: bool = True
     change: float = 0.0  # accumulated
+    seen: int = -1  # the latest step that was decided
+    in_store: bool = True  # The residual is not, if its step was answered from disk.
+
+    def may_be_held_next(self, settings: Settings, steps: int) -> bool:
+        step = self.seen + 1
+        allowed = step < steps and settings.limits.in_window(step + 1, steps) and step - self.step <= settings.max_steps
+        return allowed and self.signature is not None and self.change < settings.reuse_threshold
 
     def decide(self, settings: Settings, step: int, steps: int, signature: Tensor) -> Verdict:
+        self.seen = step
         if self.signature is None or step <= self.step:
             return TOO_EARLY
         self.change += float((signature - self.signature).abs().mean() / (self.signature.mean() + 1e-6))
@@ -79,7 +87,7 @@ class HoldLayer(Skipper, Layer):
 
     _held: Held
     _rows: Rows
-    _signature: Tensor
+    _signature: Tensor | None  # of the present call, once it has reached the blocks
     cache: "Hold"
 
     def __init__(self, settings: Settings, schedule: Schedule, store: Store, log: VerboseLog) -> None:
@@ -94,7 +102,7 @@ class HoldLayer(Skipper, Layer):
 
     def before_call(self, call: Call) -> None:
         sigma, outcome = float(call["timestep"].flatten()[0]) / 1000, self.cache.outcome
-        step, self._skipping = self._schedule.step_of(sigma), False
+        step, self._skipping, self._signature = self._schedule.step_of(sigma), False, None
         if "multigpu_thread_device" in call["options"]:
             outcome.refusal = outcome.refusal or f"{SEVERAL_GPUS}. Set reuse to forecast"
         elif not self._schedule.is_at(step, sigma):
@@ -129,8 +137,7 @@ class HoldLayer(Skipper, Layer):
         held = self._held
         residual = self._store.get(held.name).neg_().add_(self._rows.target(result["img"]))
         self._store.put(held.name, residual)
-        held.finite = bool(residual.sum(dtype=torch.float32).isfinite())
-        held.step, held.signature, held.change = self._step, self._signature, 0.0
+        self._computed(finite=bool(residual.sum(dtype=torch.float32).isfinite()), in_store=True)
 
     def after_call(self, call: Call, output: list[Tensor]) -> None:
         outcome, watch = self.cache.outcome, self.cache.watch
@@ -138,15 +145,41 @@ class HoldLayer(Skipper, Layer):
             outcome.refusal = outcome.refusal or watch.rival()
         watch.overlook()
 
-    def _enter_stack(self, hidden: Tensor) -> None:
-        """Apply the residual, or else keep the input, which the blocks will overwrite."""
-        self._signature = torch.cat([signature(stream) for stream in self._rows.streams(hidden)])
-        verdict = self._held.decide(self._settings, self._step, self._schedule.steps, self._signature)
+    def lesson(self, call: Call) -> Lesson:
+        return {} if self._signature is None else {"signature": self._signature, "finite": self._held.finite}
+
+    def relearn(self, call: Call, lesson: Lesson) -> None:
+        self.before_call(call)
+        if lesson:
+            self._decide(lesson["signature"].to(call["timestep"].device), can_skip=True)
+            if not self._skipping:
+                self._computed(lesson["finite"], in_store=False)
+        self.after_call(call, [])
+
+    def large_lessons(self) -> Collection[Hashable]:
+        states = [] if self.cache.outcome.refusal else self._conditions.states()
+        return [
+            (held.name, held.step) for held in states if held.may_be_held_next(self._settings, self._schedule.steps)
+        ]
+
+    def _decide(self, signature: Tensor, can_skip: bool) -> None:
+        verdict = self._held.decide(self._settings, self._step, self._schedule.steps, signature)
+        verdict = TOO_EARLY if verdict.skip and not can_skip else verdict
         self._log(self._step, verdict)
         self.verdicts.append(verdict)
         self.visits[-1] &= verdict.skip
-        self._skipping, target = verdict.skip, self._rows.target(hidden)
-        if verdict.skip:
+        self._signature, self._skipping = signature, verdict.skip
+
+    def _computed(self, finite: bool, in_store: bool) -> None:
+        held = self._held
+        held.step, held.signature, held.change = self._step, self._signature, 0.0
+        held.finite, held.in_store = finite, in_store
+
+    def _enter_stack(self, hidden: Tensor) -> None:
+        """Apply the residual, or else keep the input, which the blocks will overwrite."""
+        self._decide(torch.cat([signature(stream) for stream in self._rows.streams(hidden)]), self._held.in_store)
+        target = self._rows.target(hidden)
+        if self._skipping:
             target.add_(self._store.get(self._held.name))
         else:
             self._store.put(self._held.name, target.clone())

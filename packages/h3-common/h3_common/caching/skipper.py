@@ -9,7 +9,7 @@ from torch import Tensor
 from ..host.sampling import ConditionsCall
 from ..model.attention import owner
 from ..model.schedule import Schedule
-from ..run.layer import BlockArgs, Call, Layer
+from ..run.layer import BlockArgs, Call, Layer, Lesson
 from .rehearsal import OWN_WAY, Unsuitable
 from .skip_plan import Verdict
 
@@ -132,3 +132,10 @@ class BlockWatch(Layer):
 
     def after_call(self, call: Call, output: list[Tensor]) -> None:
         self._counts.append(len(self._blocks))
+
+    def lesson(self, call: Call) -> Lesson:
+        return {"blocks": len(self._blocks)}
+
+    def relearn(self, call: Call, lesson: Lesson) -> None:
+        self.before_call(call)
+        self._counts.append(lesson["blocks"])
