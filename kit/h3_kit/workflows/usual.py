@@ -54,6 +54,7 @@ class Graph:
     lora: str | None = None
     packs: tuple[str, ...] = ()  # keys of PATCHES, in wiring order
     weigh: bool = False  # measure the peak memory of the last model call
+    resumable: bool = False  # with H3 Resume in place of the meter, which has ComfyUI sample every time
 
     def prompt(self) -> Prompt:
         """Its node "latent" saves the result."""
@@ -70,6 +71,11 @@ class Graph:
                 made["plan json"] = node("PreviewAny", source=["plan", 3])
             made[pack] = node(PATCHES[pack]["class_type"], model=model, **PATCHES[pack]["inputs"])
             model = [pack, 0]
+        if self.resumable:
+            made["resume"] = node("H3PacksResume", model=model, keep_gib=10.0)
+            model = ["resume", 0]
+        else:
+            made["meter"] = node("H3KitMeter", guider=["guider", 0], memory=self.weigh)
         return made | {
             "clip": node("H3KitTextEncoder", width=self.text_width),
             "vae": node("H3KitVAE", kind="video"),
@@ -77,13 +83,12 @@ class Graph:
                 "MiniMaxH3ImageToVideo", clip=["clip", 0], vae=["vae", 0], prompt=self.text, **self.size._asdict()
             ),
             "guider": node("BasicGuider", model=model, conditioning=["text", 0]),
-            "meter": node("H3KitMeter", guider=["guider", 0], memory=self.weigh),
             "noise": node("RandomNoise", noise_seed=self.seed),
             "solver": node("KSamplerSelect", sampler_name=self.sampler),
             "sample": node(
                 "SamplerCustomAdvanced",
                 noise=["noise", 0],
-                guider=["meter", 0],
+                guider=["guider" if self.resumable else "meter", 0],
                 sampler=["solver", 0],
                 sigmas=["sigmas", 0],
                 latent_image=["text", 1],

@@ -11,6 +11,8 @@ from ._common.node.schema import MORE, reporting_schema
 from .compare.node import H3PacksCacheCompare
 from .patch import apply_cache
 from .raylight.driver import with_cache
+from .resume.files import watch_files
+from .resume.node import H3PacksResume
 from .settings import PLACES, REUSES, Settings
 
 DEFAULTS = Settings()
@@ -127,4 +129,5 @@ ORIGINAL = Original(
 
 
 def pack() -> Pack:
-    return Pack([H3PacksCache, H3PacksCacheCompare, H3PacksCacheRaylight], {H3PacksCache: ORIGINAL})
+    watch_files()
+    return Pack([H3PacksCache, H3PacksResume, H3PacksCacheCompare, H3PacksCacheRaylight], {H3PacksCache: ORIGINAL})

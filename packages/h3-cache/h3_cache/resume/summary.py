@@ -1,0 +1,111 @@
+"""What H3 Resume says of a run: its facts, and the words for them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .._common.node.facts import Facts
+from .._common.node.report import Reporter, size
+from . import host
+from .job import Job, seeds
+from .layer import Progress
+from .store import Store
+
+Moment = Literal["running", "finished", "stopped"]
+_WHERE = f"in the folder __{host.FOLDER_NAME} of ComfyUI's user folder"
+
+
+def stand_down(reporter: Reporter, reason: str) -> None:
+    text = f"No step is kept, because {reason}.\nThe clip is sampled as it would be without this node."
+    reporter.show(text, Facts(stood_down=reason))
+
+
+@dataclass
+class Summary:
+    reporter: Reporter
+    graph: host.Graph
+    job: Job
+    store: Store
+    steps: int
+
+    def __post_init__(self) -> None:
+        self._unfinished = self._unfinished_seeds()
+
+    def show(self, progress: Progress, moment: Moment = "running") -> None:
+        own_bytes, all_bytes = self.store.bytes_kept()
+        facts = Facts(reused_evaluations=progress.reused, kept_bytes=own_bytes)
+        if progress.reused:
+            facts["seconds_saved"] = progress.seconds_saved
+        if progress.resumed_at is not None:
+            facts["resumed_from_step"] = progress.resumed_at
+        if self._unfinished and not progress.reused:
+            facts["unfinished_seeds"] = [*self._unfinished.values()]
+        lines = [*self._what_happened(facts, progress, moment), *self._cautions(progress)]
+        if "unfinished_seeds" in facts:
+            lines.append(
+                f"An earlier run of this workflow, with {self._named(self._unfinished)}, was left unfinished. "
+                "Queue it with that seed to go on where it stopped."
+            )
+        if progress.repeated:
+            lines.append("The last steps before the stop were computed again, because a cache learns from them.")
+        if moment != "running" and progress.on_disk:
+            lines.append(f"This run takes {size(own_bytes)} {_WHERE}. All kept runs take {size(all_bytes)}.")
+        else:
+            lines.append(f"Kept steps go {_WHERE}.")
+        self.reporter.show("\n".join(lines), facts)
+
+    def _what_happened(self, facts: Facts, progress: Progress, moment: Moment) -> list[str]:
+        lines, saved = [], _duration(facts.get("seconds_saved", 0.0))
+        if moment == "stopped" and progress.on_disk:
+            with_seed = f", with {self._named(self.job.seeds)}," if self.job.seeds else ""
+            lines.append(f"The run stopped early, and is kept up to step {progress.last_kept_step} of {self.steps}.")
+            lines.append(f"Queue the same job again{with_seed} to go on from there.")
+        if "resumed_from_step" in facts:
+            lines.append(f"Resumed at step {facts['resumed_from_step']} of {self.steps}, which saved {saved}.")
+        elif progress.reused and moment == "finished":
+            which = "Most" if progress.new else "All"
+            lines.append(f"{which} of the {self.steps} steps were kept from an earlier run, which saved {saved}.")
+        if lines:
+            return lines
+        if moment == "running":
+            return ["Each step is kept as it ends, so that a cancel or a crash loses at most one."]
+        if not progress.on_disk:
+            return ["No step was kept."]
+        if progress.on_disk < progress.calls:
+            return ["Only some of the steps are kept."]
+        return [f"All {self.steps} steps are kept, so the same job will not be sampled again."]
+
+    def _cautions(self, progress: Progress) -> list[str]:
+        lines = []
+        if self.store.problem:
+            lines.append(f"Not every step can be kept, because {self.store.problem}. The clip is not affected.")
+        if self.job.until_restart:
+            lines.append(f"These steps will be of no use after a restart, because {self.job.until_restart}.")
+        if progress.lacks_lessons:
+            lines.append("A kept step vanished during the run, so the clip may differ a little from an unbroken run's.")
+        if progress.foreign_blocks and progress.new:
+            lines.append(
+                "Another pack changes the model's blocks, and did not see the kept steps. "
+                "If it is a cache, the clip may differ a little from an unbroken run's."
+            )
+        return lines
+
+    def _unfinished_seeds(self) -> dict[str, int]:
+        """Of this workflow's latest unfinished run, those that have moved on since, as a random seed does."""
+        now = seeds(self.graph.nodes)
+        for run in self.store.other_runs():
+            if run["workflow"] == self.job.workflow and run["calls"] is None:
+                return {node_id: seed for node_id, seed in run["seeds"].items() if now.get(node_id, seed) != seed}
+        return {}
+
+    def _named(self, by_node: dict[str, int]) -> str:
+        nodes = self.graph.nodes
+        if len(seeds(nodes)) < 2:
+            return " and ".join(f"seed {seed}" for seed in by_node.values())
+        titles = {node_id: node.get("_meta", {}).get("title") for node_id, node in nodes.items()}
+        return " and ".join(f"seed {seed} in {titles.get(key) or f'node {key}'}" for key, seed in by_node.items())
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 120:
+        return f"{seconds / 60:.0f} minutes"
+    return f"{seconds:.0f} seconds" if seconds >= 10 else f"{seconds:.1f} seconds"
