@@ -85,6 +85,8 @@ def test_the_demo_shows_all_five_packs_and_leaves_its_results(tmp_path):
     assert cached[3] > fewer[3]
     assert re.search(r"Left out [1-9]\d*% of the attention", report)
     assert float(row(report, "sparse")[1]) > float(row(report, "sparse")[0])  # the sound's attention is exact
+    assert row(report, "killed and resumed") == ["same", "same"]
+    assert re.search(r"H3 Resume says:\s+```text\n.*, which saved ", report)
     for name in ("stock", "cached"):
         with av.open(tmp_path / f"{name}.mp4") as film:
             assert film.streams.video[0].frames == demo.SMALL_CLIP.length
@@ -95,7 +97,9 @@ def test_the_demo_shows_all_five_packs_and_leaves_its_results(tmp_path):
 
 def test_other_weights_are_compared_on_their_latents(comfyui, tmp_path):
     checkpoint = examine(miniature.checkpoint(miniature.HELD_OUT))
-    demo.tour(comfyui, checkpoint, Graph(checkpoint.path.name, size=Size(96, 64, 5), steps=12), tmp_path)
+    demo.tour(
+        comfyui, checkpoint, Graph(checkpoint.path.name, size=Size(96, 64, 5), steps=12), tmp_path, may_kill=False
+    )
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert "10 blocks, hidden 160" in report
     assert "stand-in embedding" in report

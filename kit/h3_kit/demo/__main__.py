@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def tour(running: server.Server, checkpoint: Checkpoint, graph: Graph, out: Path) -> None:
+def tour(running: server.Server, checkpoint: Checkpoint, graph: Graph, out: Path, may_kill: bool = True) -> None:
     report, stats = Report(), running.request("/system_stats").json()
     decodable = checkpoint.path.samefile(miniature.checkpoint())
     report.say(
@@ -79,7 +79,7 @@ def tour(running: server.Server, checkpoint: Checkpoint, graph: Graph, out: Path
     )
     if checkpoint.hidden > _WIDEST_MINIATURE and stats["devices"][0]["type"] == "cpu":
         report.say("ComfyUI found no GPU, so a model of this size will take many hours. Ctrl+C stops.")
-    Tour(running, graph, decodable, out, report).run()
+    Tour(running, graph, decodable, out, report).run(may_kill)
 
 
 def _demo(args: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,12 +11,13 @@ from h3_common.node.report import size
 
 from .. import host, miniature
 from ..miniature import clips, stand_ins
-from ..server import Server
+from ..sampling import Clip
+from ..server import Server, ServerError
 from ..workflows import Prompt
 from ..workflows.usual import Graph, Size, filmed
 from . import picture
 from .report import Report
-from .takes import Take, take
+from .takes import Take, saved_clip, take
 
 # Of the miniature's memory scene. Its usual clip has too few rows to split.
 _LARGE, _CHUNK_TOKENS = Size(640, 384, 22), 256
@@ -31,7 +33,8 @@ class Tour:
     out: Path
     report: Report
 
-    def run(self) -> None:
+    def run(self, may_kill: bool) -> None:
+        """The last scene kills the server, and starts it again."""
         # The first step of a server pays for loading and for warming up, which must not count against stock.
         self._sample("loading the model", replace(self.graph, steps=1).prompt())
         stock = self.cache()
@@ -41,6 +44,8 @@ class Tour:
             self.memory()
             self.strict(stock)
             self.together(stock)
+            if may_kill:
+                self.crash(stock)
         finally:  # with real weights, the scenes that did finish have taken minutes
             (self.out / "report.md").write_text(self.report.markdown, encoding="utf-8")
 
@@ -109,6 +114,26 @@ class Tour:
         found = self._sample("four packs", prompt)
         self._table({_STOCK: stock, "four packs": found})
 
+    def crash(self, stock: Take) -> None:
+        self.report.heading("H3 Resume: ComfyUI is killed in the middle of a run, and the run goes on")
+        prompt = replace(self.graph, resumable=True).prompt()
+        with self.report.progress("until the crash") as show, suppress(ServerError):
+
+            def on_step(done: int, steps: int) -> None:
+                show(done, steps)
+                if done >= steps // 2 and self.server.process.poll() is None:
+                    self.server.kill()
+                    self.report.say(f"ComfyUI was killed after step {done} of {steps}. It is started again.")
+
+            self.server.run(prompt, on_step)
+        self.server.kill()  # in case the run failed by itself. It will then fail again, and say why.
+        self.server.start()
+        with self.report.progress("the same job again") as show:
+            outcome = self.server.run(prompt, show)
+        closeness = _decibels(saved_clip(self.server, outcome), stock.clip)
+        self.report.table(["Run", "Video dB", "Audio dB"], [[_STOCK, "–", "–"], ["killed and resumed", *closeness]])
+        self.report.quote("H3 Resume", outcome.texts["resume"])
+
     def _against_fewer_steps(
         self, graph: Graph, pack: str, films: tuple[str | None, ...] = (None, None, None)
     ) -> dict[str, Take]:
@@ -139,6 +164,8 @@ class Tour:
 
 
 def _closeness(found: Take, stock: Take) -> list[str]:
-    if found is stock:
-        return ["–", "–"]
-    return ["same" if db == math.inf else f"{db:.1f}" for db in found.clip.decibels_from(stock.clip)]
+    return ["–", "–"] if found is stock else _decibels(found.clip, stock.clip)
+
+
+def _decibels(clip: Clip, stock: Clip) -> list[str]:
+    return ["same" if db == math.inf else f"{db:.1f}" for db in clip.decibels_from(stock)]
