@@ -13,6 +13,7 @@ from h3_kit.workflows.usual import PATCHES, Graph
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FROZEN = sorted(FIXTURES.glob("frozen/*/*.api.json"))
+DISTINCT = list({path.read_bytes(): path for path in FROZEN}.values())  # Many are the same in several releases.
 REPLACEMENTS = json.loads((FIXTURES / "originals.expected.json").read_bytes())
 
 
@@ -69,7 +70,7 @@ def test_the_demo_and_the_template_of_a_cache_use_its_defaults(known_nodes, pack
     assert entry["widgets_values"] == list(defaults.values())
 
 
-@pytest.mark.parametrize("path", FROZEN, ids=lambda path: f"{path.parent.name}/{path.name}")
+@pytest.mark.parametrize("path", DISTINCT, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_frozen_example_runs(comfyui, path):
     prompt = shrink_prompt(read(path), Graph.size)
     for entry in prompt.values():
