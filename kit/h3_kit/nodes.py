@@ -1,11 +1,12 @@
 """Nodes for the demo and the server tests: stand-ins for the text encoder and the VAEs, and instruments."""
 
 import uuid
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import folder_paths
-from comfy_api.latest import io
+from comfy_api.latest import InputImpl, Types, io
 from safetensors.torch import save_file
 
 from h3_common.node.extension import Pack
@@ -67,6 +68,25 @@ class H3KitPicture(io.ComfyNode):
     @classmethod
     def execute(cls, text: str) -> io.NodeOutput:
         return io.NodeOutput(stand_ins.still(clips.parse(text)))
+
+
+class H3KitVideo(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="H3KitVideo",
+            display_name="Miniature Video",
+            category=CATEGORY,
+            description=f"Stands in for Load Video, with five equal frames and no sound. {clips.VOCABULARY}",
+            inputs=[io.String.Input("text", default=str(clips.PROMPTS[0]))],
+            outputs=[io.Video.Output()],
+            is_dev_only=True,
+        )
+
+    @classmethod
+    def execute(cls, text: str) -> io.NodeOutput:
+        frames = stand_ins.still(clips.parse(text)).repeat(5, 1, 1, 1)
+        return io.NodeOutput(InputImpl.VideoFromComponents(Types.VideoComponents(frames, Fraction(24))))
 
 
 class H3KitDualClockEuler(io.ComfyNode):
@@ -190,5 +210,5 @@ class H3KitSaveLatent(io.ComfyNode):
 
 
 def comfy_entrypoint() -> Pack:
-    stand_in_nodes = [H3KitTextEncoder, H3KitFixedText, H3KitPicture, H3KitVAE, H3KitDualClockEuler]
+    stand_in_nodes = [H3KitTextEncoder, H3KitFixedText, H3KitPicture, H3KitVideo, H3KitVAE, H3KitDualClockEuler]
     return Pack([*stand_in_nodes, H3KitPlannedTextEncoder, H3KitPlannedVAE, H3KitMeter, H3KitSaveLatent], {})

@@ -47,10 +47,10 @@ class VideoDecoder:
 
 class VideoVAE(VideoDecoder):
     def encode(self, image: Tensor) -> Tensor:
-        """One picture `[1, height, width, 3]` as a latent of one frame, for a keyframe or a reference."""
-        if len(image) != 1:
-            raise ValueError(f"The miniature's VAE encodes one picture at a time, and got {len(image)}.")
-        return clips.from_pictures(torch.nn.functional.avg_pool2d(image.movedim(-1, 1), _SCALE).movedim(1, -1))
+        """A picture or a video `[frames, height, width, 3]` as a latent, for a keyframe or a reference."""
+        frames = 1 if len(image) == 1 else 2 + (len(image) - 5) * 5 // 17
+        taken = image[torch.linspace(0, len(image) - 1, frames).long()]
+        return clips.from_pictures(torch.nn.functional.avg_pool2d(taken.movedim(-1, 1), _SCALE).movedim(1, -1))
 
 
 class AudioDecoder:

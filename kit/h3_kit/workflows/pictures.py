@@ -24,15 +24,18 @@ _TIGHT: dict[str, dict[str, Any]] = {
     "H3PacksFit": {"memory_limit_gib": 0.02},
     "MiniMaxH3ImageToVideo": {"width": 256, "height": 256, "length": 22},
 }
+_SPARSE: dict[str, dict[str, Any]] = {
+    "MiniMaxH3ImageToVideo": {"width": 256, "height": 192, "length": 39},
+    "MiniMaxH3ReferenceToVideo": {"width": 256, "height": 192, "length": 39},
+    "H3PacksStrictAttention": {"sparse_from_rows": 0},
+}
 _WIDGETS: dict[str, dict[str, dict[str, Any]]] = {
     "h3-attn-chunk": _TIGHT | {"H3PacksAttentionChunking": {"requested_memory_mode": "low_vram", "chunk_tokens": 256}},
     "h3-residency": _TIGHT,
     "h3-residency-plan": {"MiniMaxH3ImageToVideo": {"width": 1344, "height": 768, "length": 362}},
     _WHOLE: _TIGHT,
-    "stack-speed-lora": {
-        "MiniMaxH3ImageToVideo": {"width": 256, "height": 192, "length": 39},
-        "H3PacksStrictAttention": {"sparse_from_rows": 0},
-    },
+    "stack-speed-lora": _SPARSE,
+    "stack-reference-draft": _SPARSE,
 }
 _SHOW_ALONE = """node => {
     // Out of sight, because removing them would make the summary an earlier run's.

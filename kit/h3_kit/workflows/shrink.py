@@ -37,6 +37,8 @@ def _swap(class_type: str, first_value: Any, size: Size) -> tuple[str, dict[str,
             return class_type, {"prompt": TEXT, **size._asdict(), "ref_image_size": "match"}
         case "LoadImage":
             return "H3KitPicture", {"text": TEXT}
+        case "LoadVideo":
+            return "H3KitVideo", {"text": TEXT}
     return None
 
 

@@ -18,12 +18,14 @@ _PROMPT = (
     'says: "The storm has passed." One slow tracking shot, natural light.\n\n'
     "Audio: wind, waves on the rocks, distant gulls, her clear voice."
 )
-_CHECK = "A cache is an approximation: listen to the speech, and look at motion and at likeness to references."
+_CHECK = "The clip will differ a little. Listen to the speech, and look at the motion and at faces."
 _SPARE = 30  # pixels on each node of ours, for a summary that is two lines longer than usual
 _BARS = 45  # pixels for the bars of a plan
 _SMALL, _LARGE, _LONG = Size(864, 480, 124), Size(1344, 768, 124), Size(1344, 768, 362)
 _HALF = Size(672, 384, 124)  # of _LARGE, on each side
 _REFERENCE_MODEL = "minimax_h3_ref2va_pruned_int8_convrot.safetensors"
+_EIGHT_STEP_LORA = "minimax_h3_fl2v_turbo_8step_v1.0_comfyui_bf16.safetensors"
+_REFERENCE_LORA = "minimax_h3_ref2v_turbo_4step_v0.1_comfyui_bf16.safetensors"
 
 
 class Link(NamedTuple):
@@ -68,21 +70,15 @@ class Template:
 
 
 def _loader(key: str, kind: str, widget: str, folder: str, file: str, title: str | None = None, **more: Any) -> Node:
-    url = f"{_LORAS}/{file}" if folder == "loras" else f"{_WEIGHTS}/{folder}/{file}"
+    url = f"{_LORAS}/{file}" if file == _EIGHT_STEP_LORA else f"{_WEIGHTS}/{folder}/{file}"
     return Node(key, kind, {widget: file, **more}, title, download={"name": file, "url": url, "directory": folder})
 
 
 _UNET = _loader(
     "unet", "UNETLoader", "unet_name", "diffusion_models", "minimax_h3_fl2va_pruned_int8_convrot.safetensors"
 )
-_LORA = _loader(
-    "lora",
-    "LoraLoaderModelOnly",
-    "lora_name",
-    "loras",
-    "minimax_h3_fl2v_turbo_8step_v1.0_comfyui_bf16.safetensors",
-    model=Link("unet"),
-)
+_REFERENCE_UNET = _loader("unet", "UNETLoader", "unet_name", "diffusion_models", _REFERENCE_MODEL)
+_LORA = _loader("lora", "LoraLoaderModelOnly", "lora_name", "loras", _EIGHT_STEP_LORA, model=Link("unet"))
 _CLIP = _loader(
     "clip", "CLIPLoader", "clip_name", "text_encoders", "qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors", type="minimax"
 )
@@ -156,7 +152,7 @@ def _usual(
 
 _CACHE, _BLOCK_CACHE, _COMPARE = "H3PacksCache", "H3PacksBlockCache", "H3PacksCacheCompare"
 _CHUNKING, _CHUNK_REPORT, _STRICT = "H3PacksAttentionChunking", "H3PacksChunkReport", "H3PacksStrictAttention"
-_FIT, _STRATEGY = "H3PacksFit", "H3PacksResidencyStrategy"
+_FIT, _STRATEGY, _RESUME = "H3PacksFit", "H3PacksResidencyStrategy", "H3PacksResume"
 _COMPARE_INPUTS = {
     "stock_model": Link("unet"),
     "patched_model": Link(_CACHE),
@@ -168,8 +164,12 @@ _DECODE_BOTH = [
 ]
 
 
+def _picture(key: str, title: str) -> Node:
+    return Node(key, "LoadImage", {"image": "example.png"}, title)
+
+
 def _segment(number: int, action: str, *pictures: str) -> tuple[Node, list[Node]]:
-    """Its prompt, and the nodes that sample it small, enlarge it, refine it and decode it."""
+    """Its prompt, and its own seed with the nodes that sample it small, enlarge it, refine it and decode it."""
 
     def link(part: str, output: int = 0) -> Link:
         return Link(f"{part} {number}", output)
@@ -180,9 +180,10 @@ def _segment(number: int, action: str, *pictures: str) -> tuple[Node, list[Node]
     inputs: dict[str, Any] = {"clip": Link("clip"), "vae": Link("vae"), "audio_vae": Link("audio vae")}
     inputs |= {f"ref_images.ref_image_{index}": Link(picture) for index, picture in enumerate(pictures)}
     inputs |= {"prompt": action, **_HALF._asdict()}
-    shared = {"noise": Link("noise"), "guider": link("guider"), "sampler": Link("sampler")}
+    shared = {"noise": link("seed"), "guider": link("guider"), "sampler": Link("sampler")}
     return Node(f"segment {number}", "MiniMaxH3ReferenceToVideo", inputs, f"Segment {number}"), [
-        node("guider", "BasicGuider", model=Link(_CACHE), conditioning=link("segment")),
+        node("seed", "RandomNoise", noise_seed=number, control_after_generate="fixed"),
+        node("guider", "BasicGuider", model=Link(_RESUME), conditioning=link("segment")),
         node("sample", "SamplerCustomAdvanced", **shared, sigmas=Link("sigmas"), latent_image=link("segment", 1)),
         node("split", "LTXVSeparateAVLatent", av_latent=link("sample")),
         node("enlarge", "LatentUpscaleBy", samples=link("split"), upscale_method="bicubic", scale_by=2),
@@ -198,11 +199,10 @@ def _chained(note: Node) -> list[Column]:
     first, first_nodes = _segment(1, "The person in <Picture 1> walks to a window and opens it.", "picture")
     action = "<Picture 2> is the first frame. The person in <Picture 1> leans out and waves."
     second, second_nodes = _segment(2, action, "picture", "last frame")
-    noise, sampler, sigmas = _schedule("unet")
+    _, sampler, sigmas = _schedule("unet")
     refining = {**sigmas.inputs, "steps": 4, "denoise": 0.25}
     frames = {"images.image0": Link("frames 1"), "images.image1": Link("frames 2")}
     pairs = [
-        (noise, sampler),
         (replace(sigmas, title="First steps"), Node("refining", "BasicScheduler", refining, "Refining steps")),
         *zip(first_nodes, second_nodes, strict=True),
         (
@@ -215,13 +215,37 @@ def _chained(note: Node) -> list[Column]:
         ),
     ]
     rows = [replace(node, collapsed=True, beside=node is pair[1]) for pair in pairs for node in pair]
-    unet = _loader("unet", "UNETLoader", "unet_name", "diffusion_models", _REFERENCE_MODEL)
-    loaders = [replace(loader, collapsed=True) for loader in (_CLIP, _VAE, _AUDIO_VAE)]
+    loaders = [replace(node, collapsed=True) for node in (_CLIP, _VAE, _AUDIO_VAE, sampler)]
+    ours = [_patch(_FIT, "unet"), _patch(_CACHE, _FIT), _patch(_RESUME, _CACHE)]
     return [
-        Column(250, [note, unet, *loaders, Node("picture", "LoadImage", {"image": "example.png"}, "Reference")]),
+        Column(250, [note, _REFERENCE_UNET, *loaders, _picture("picture", "Reference")]),
         Column(270, [first, second]),
-        Column(400, [_patch(_FIT, "unet", 138), replace(_patch(_CACHE, _FIT), room=0)]),
+        Column(400, [replace(node, room=0) for node in ours]),
         Column(430, [*rows, Node("save", "SaveVideo", {"video": Link("video"), "filename_prefix": "video/H3"})]),
+    ]
+
+
+def _draft(note: Node) -> list[Column]:
+    """Two pictures and a video as references, at 4 steps."""
+    inputs: dict[str, Any] = {"clip": Link("clip"), "vae": Link("vae"), "audio_vae": Link("audio vae")}
+    inputs |= {f"ref_images.ref_image_{index}": Link(f"picture {index + 1}") for index in range(2)}
+    action = "The person in <Picture 1> stands in the place in <Picture 2>, and moves as the person in <Video 1> does."
+    inputs |= {"ref_videos.ref_video_0": Link("halved"), "prompt": action, **_LARGE._asdict()}
+    lora = _loader("lora", "LoraLoaderModelOnly", "lora_name", "loras", _REFERENCE_LORA, model=Link("unet"))
+    halving = {"image": Link("reference frames"), "upscale_method": "area", "scale_by": 0.5}
+    video = [
+        Node("reference video", "LoadVideo", title="Video 1"),
+        Node("reference frames", "GetVideoComponents", {"video": Link("reference video")}, collapsed=True),
+        Node("halved", "ImageScaleBy", halving, "Halve the video's sides"),
+    ]
+    noise, *schedule = _schedule("lora", "euler", 4)
+    folded = [replace(node, collapsed=True) for node in (_REFERENCE_UNET, lora, _CLIP, _VAE, _AUDIO_VAE, *schedule)]
+    return [
+        Column(250, [note, *folded[:5], _picture("picture 1", "Picture 1")]),
+        Column(210, [*video, _picture("picture 2", "Picture 2")]),
+        Column(250, [Node("prompt", "MiniMaxH3ReferenceToVideo", inputs), noise, *folded[5:]]),
+        Column(380, [_patch(_STRICT, "lora", mode="sparse"), _patch(_FIT, _STRICT)]),
+        Column(230, [_guider(_FIT), _sample(), *_save(Link("sample"))]),
     ]
 
 
@@ -234,7 +258,7 @@ TEMPLATES = [
             _note(
                 "Sample faster",
                 "**H3 Cache** skips some of the 20 steps, and then says what it saved. Lower **reuse_threshold** to "
-                f"stay closer to the uncached clip; 0 turns the cache off.\n\n{_CHECK}",
+                f"stay closer to the clip that all 20 steps give. At 0 nothing is skipped.\n\n{_CHECK}",
             ),
             [_patch(_CACHE, "unet")],
         ),
@@ -252,8 +276,8 @@ TEMPLATES = [
                 [
                     _note(
                         "Is the cache worth it?",
-                        "Samples one seed stock, patched, and with fewer steps. Any patch can take the place of "
-                        "**H3 Cache**. Please send us what **Copy** gives, as a *GPU report* issue.",
+                        "Makes one clip without **H3 Cache**, with it, and with fewer steps. Any speed-up can take its "
+                        "place. Please send us what **Copy** gives, as a *GPU report* issue.",
                         room=0,
                     ),
                     replace(_prompt(_SMALL), room=0),
@@ -271,7 +295,7 @@ TEMPLATES = [
         _usual(
             _note(
                 "Faster with a speed LoRA",
-                "On some steps **H3 Block Cache** skips the middle of the model, and then says what it saved."
+                "In some steps **H3 Block Cache** runs only a part of the model, and then says what it saved."
                 f"\n\n{_CHECK}",
             ),
             [_patch(_BLOCK_CACHE, "lora")],
@@ -285,9 +309,8 @@ TEMPLATES = [
         _usual(
             _note(
                 "The same clip in less memory",
-                "**auto** picks the fastest mode that fits. If you still run out of memory, set "
-                "**requested_memory_mode** to **ultra_low_vram**.\n\nFor a sampler that takes no guider, use "
-                "**H3 Low VRAM** on the model.",
+                "Works on the clip in parts, so that it needs less memory. **auto** picks the fastest way that fits "
+                "your card.\n\nIf your sampler has no guider input, put **H3 Low VRAM** on the model instead.",
             ),
             [
                 Node(_CHUNKING, _CHUNKING, {"guider": Link("guider")}, room=_SPARE),
@@ -306,8 +329,8 @@ TEMPLATES = [
         _usual(
             _note(
                 "Fit the clip to your card",
-                "**H3 Fit** takes the fastest settings that fit, when the run starts, and leaner ones if it runs out "
-                "of memory. It stops early only if the clip cannot fit, and then names the longest that would.\n\n"
+                "**H3 Fit** picks the fastest settings that fit your card, and saves more if memory still runs out. "
+                "If the clip cannot fit, it stops at once and names the longest that would.\n\n"
                 "With the h3-attn-chunk pack installed, much longer clips fit.",
             ),
             [_patch(_FIT, "unet", _BARS)],
@@ -325,9 +348,9 @@ TEMPLATES = [
                 [
                     _note(
                         "Will this clip fit?",
-                        "Set the size and length, and run. This samples nothing: it plans the memory of each stage, "
-                        "and names the one that would fail.\n\nPut your LoRAs and other patches before the planner, "
-                        "so that it counts them.",
+                        "Set the size and length, and run. This makes no clip. It shows how much memory the prompt, "
+                        "the sampling and the decoding would each need.\n\nPut your LoRAs and speed-ups before "
+                        "the planner, so that it counts them.",
                         room=70,
                     ),
                     _prompt(_LONG),
@@ -343,9 +366,9 @@ TEMPLATES = [
         _usual(
             _note(
                 "Know which attention ran",
-                "**H3 Strict Attention** samples with the chosen backend, or stops and says why. Use no other "
-                "attention node on this model.\n\nSegments with the same **fingerprint** in their receipt had the "
-                "same backend, device, type and versions.",
+                "**H3 Strict Attention** makes sure that the attention you choose, such as Sage, really runs. If it "
+                "cannot, the run stops and says why. Use no other attention node.\n\nClips with the same "
+                "**fingerprint** were computed in the same way.",
             ),
             [_patch(_STRICT, "unet")],
         ),
@@ -370,8 +393,8 @@ TEMPLATES = [
         _usual(
             _note(
                 "Speed LoRA, sparse attention",
-                "Needs h3-strict-backend, h3-residency and h3-attn-chunk. **sparse** leaves out attention that matters "
-                "little to the picture, so the clip differs from the dense one. If it ripples, lower "
+                "Needs h3-strict-backend, h3-residency and h3-attn-chunk. **sparse** leaves out work that matters "
+                "little to the picture, so the clip differs a little. If it ripples, lower "
                 "**max_sparse_error**.\n\nFor the 4-step LoRA, change the file and set **steps** to 4.",
                 room=75,
             ),
@@ -381,16 +404,30 @@ TEMPLATES = [
         ),
     ),
     Template(
+        "stack-reference-draft",
+        None,
+        Thumbnail("Quick drafts from references", _STRICT, ["######oooooo", "++.+.+oo"]),
+        _draft(
+            _note(
+                "Quick drafts from references",
+                "Needs h3-strict-backend, h3-residency and h3-attn-chunk. Choose two pictures, and a video at 24 "
+                "frames a second.\n\nA reference video costs as much time as the clip itself, so its sides are halved. "
+                "Lower **scale_by** further for one that is larger than 1344×768.",
+                room=130,
+            )
+        ),
+    ),
+    Template(
         "stack-long-clip-16gb",
         None,
         Thumbnail("15 seconds on a 16 GB card", _FIT, ["#####xxxxxxx", "++++."]),
         _usual(
             _note(
                 "15 seconds at 1344×768 on 16 GB",
-                "Needs h3-residency, h3-attn-chunk and h3-cache. **H3 Fit** takes the fastest settings that fit. It "
-                "stops early only if the clip cannot fit, and then names the longest that would.",
+                "Needs h3-residency, h3-attn-chunk and h3-cache. **H3 Fit** picks the fastest settings that fit your "
+                "card. After a cancel or a crash, run again: **H3 Resume** goes on where it stopped.",
             ),
-            [_patch(_CACHE, "unet"), _patch(_FIT, _CACHE, _BARS)],
+            [replace(_patch(_CACHE, "unet"), room=0), _patch(_FIT, _CACHE), replace(_patch(_RESUME, _FIT), room=0)],
             _LONG,
         ),
     ),
@@ -403,7 +440,7 @@ TEMPLATES = [
                 "Two segments, then upscaled",
                 "Needs h3-cache, h3-residency and h3-attn-chunk. Choose a **Reference**. Each segment is sampled at "
                 "half size, doubled, and refined in 4 steps. The second goes on from the first one's last frame."
-                "\n\nOne **H3 Fit** and one **H3 Cache** serve all four passes, and report each.",
+                "\n\nChange **Seed 2** to roll the second again. **H3 Resume** keeps the first, even after a crash.",
                 room=110,
             )
         ),
