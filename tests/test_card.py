@@ -1,13 +1,17 @@
 """The pretend card itself, and the survival suite on it."""
 
+import re
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
+from comfy_kitchen.backends import eager
 
-from h3_kit import stack, weights
+from h3_kit import quantised, stack, weights
 from h3_kit.card import plugged_in
 from h3_kit.sampling import sample
+from h3_kit.summaries import collected_facts
 from h3_kit.survival import SHORT, Survives
 
 
@@ -50,6 +54,18 @@ def test_the_host_offloads_the_weights_that_a_small_card_has_no_room_for(card):
     assert model.loaded_size() == model.model_size() <= card.used
 
 
+@pytest.mark.parametrize("room", [24 * 2**30, 2**30], ids=["resident", "offloaded"])
+def test_int8_weights_reach_their_own_kernel(card, monkeypatch, room):
+    model, kernel = (
+        quantised.model(weights.build(weights.SMALL, 1).state_dict(), "int8 convrot"),
+        Mock(wraps=eager.int8_linear),
+    )
+    monkeypatch.setattr(eager, "int8_linear", kernel)
+    with card.having(capacity=room):
+        sample(model, replace(SHORT, steps=1))
+    assert kernel.call_count >= 4
+
+
 @pytest.fixture(scope="module")
 def model():
     return weights.random_model(weights.SMALL, 2)
@@ -61,12 +77,19 @@ class TestAllPacksTogether(Survives):
 
     floor_db = 20
     refuses_overrides = True
-    job = replace(SHORT, sampler="euler", steps=6)
+    job = replace(SHORT, sampler="euler", steps=8)
 
     def load(self):
         return weights.random_model(weights.SMALL, 2)
 
     def patch(self, model):
-        return stack.wired(model, ["cache", "low VRAM", "strict", "policy"])
+        return stack.wired(model, ["cache", "low VRAM", "strict", "policy", "fit"])
+
+    @pytest.fixture(autouse=True)
+    def the_cache_skips(self, request):
+        with collected_facts() as facts:
+            yield
+        if not re.search("zeros|one step|split|refused|attention", request.node.name):  # too short, or refused
+            assert any(each.get("skipped_steps") for each in facts)
 
     test_under_torch_compile = None  # the compiler asks the real driver

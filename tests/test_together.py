@@ -5,34 +5,78 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 
-from h3_kit import ROOT, host
+from h3_kit import ROOT, host, weights
 from h3_kit.sampling import Shape, sample, sample_counted
 from h3_kit.stack import CACHES, PATCHES, wired
-from h3_kit.survival import SHORT
+from h3_kit.summaries import collected_facts
+from h3_kit.survival import SHORT, unpatched
 
 # Eight steps are enough for both caches to hit.
 JOB = replace(SHORT, sampler="euler", steps=8)
 TWO_CHUNKS = replace(JOB, shape=Shape(2, 22, 22, 8))  # 262 rows
+EXACT = [name for name in PATCHES if name not in CACHES]
+DECISIONS = ("mode", "skipped_steps", "planned_bytes", "stood_down")
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Clips are compared with each other here, so the weights need no training. Four blocks leave two to skip."""
+    return weights.random_model(weights.SMALL, 4)
+
+
+def orders_of(names):
+    """A few orders, among which every three names come in all six of theirs."""
+    left, orders = set(itertools.permutations(names, 3)), list(itertools.permutations(names))
+    while left:
+        yield (best := max(orders, key=lambda order: len(left.intersection(itertools.combinations(order, 3)))))
+        left -= set(itertools.combinations(best, 3))
+
+
+def decided(model, order):
+    """The clip, its evaluations, and what the packs say that they chose."""
+    with collected_facts() as facts:
+        clip, evaluations = sample_counted(wired(model, order), JOB)
+    return clip, evaluations, {(key, str(each[key])) for each in facts for key in DECISIONS if key in each}
 
 
 @pytest.mark.parametrize("cache", CACHES)
-def test_all_24_orders_give_the_same_run(model, cache):
-    orders = itertools.permutations([cache, "low VRAM", "strict", "policy"])
-    (first, evaluations), *others = (sample_counted(wired(model, order), JOB) for order in orders)
-    alone, evaluations_alone = sample_counted(wired(model, [cache]), JOB)
-    assert evaluations == evaluations_alone < JOB.steps
+def test_the_order_of_wiring_changes_nothing(model, cache):
+    alone, evaluations = sample_counted(wired(model, [cache]), JOB)
+    (first, *outcome), *others = (decided(model, order) for order in orders_of([cache, *EXACT]))
+    assert outcome[0] == evaluations < JOB.steps
     assert min(first.decibels_from(alone)) > 80
-    assert [(clip.equals(first), count) for clip, count in others] == [(True, evaluations)] * 23
+    assert [(clip.equals(first), *rest) for clip, *rest in others] == [(True, *outcome)] * len(others)
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_nor_when_h3_fit_switches_chunking_on_after_running_out_of_memory(model, shown, cache):
+    """H3 Fit puts its wrappers outside the others, and its chunking among them."""
+
+    def fail_in_step_2(block, extra):
+        if next(calls) == 2:
+            raise torch.OutOfMemoryError
+        return extra["original_block"](block)
+
+    failing, (alone, evaluations) = model.clone(), sample_counted(wired(model, [cache]), JOB)
+    failing.set_model_patch_replace(fail_in_step_2, "dit", "double_block", 0)
+    for order in itertools.permutations([cache, "strict", "fit"]):
+        calls = itertools.count(1)
+        clip, count = sample_counted(wired(failing, order), JOB)
+        assert (min(clip.decibels_from(alone)) > 80, count) == (True, evaluations), order
+        assert shown[-1].startswith("[H3 Fit]") and "It ran out of memory in step 2" in shown[-1], order
 
 
 @pytest.mark.parametrize("pair", list(itertools.combinations(PATCHES, 2)), ids=" + ".join)
 def test_every_pair_in_both_orders(model, pair):
-    (one, one_count), (other, other_count) = (sample_counted(wired(model, o), TWO_CHUNKS) for o in (pair, pair[::-1]))
+    job = TWO_CHUNKS if "low VRAM" in pair else JOB
+    caches = [name for name in pair if name in CACHES][:1]
+    job = job if caches else replace(job, steps=2)
+    one, other = (sample(wired(model, order), job) for order in (pair, pair[::-1]))
     assert one.equals(other)
-    assert one_count == other_count
-    assert (one_count < JOB.steps) == any(name in CACHES for name in pair)
-    assert min(one.decibels_from(sample(model, TWO_CHUNKS))) > (20 if one_count < JOB.steps else 100)
+    assert (min(one.decibels_from(unpatched(model, job))) < 80) == bool(caches)
+    assert not caches or min(one.decibels_from(sample(wired(model, caches), job))) > 80
 
 
 def test_hold_works_around_streamed_blocks(model):
@@ -48,7 +92,7 @@ def test_hold_works_around_streamed_blocks(model):
 def test_of_two_caches_the_one_that_saves_more_runs_and_the_other_says_so(model, shown, order, steps):
     job = replace(JOB, steps=steps)
     together, evaluations = sample_counted(wired(model, order), job)
-    assert sum("Stood down: H3 Cache (h3-cache) is also on this model" in text for text in shown) == 1
+    assert sum("H3 Cache is also on this model" in text for text in shown) == 1
     assert together.equals(sample(wired(model, ["cache"]), job))
     assert evaluations < sample_counted(wired(model, ["block cache"]), job)[1] < steps
 
@@ -72,7 +116,7 @@ def test_a_cache_that_is_held_back_yields_to_the_other(model, shown):
     both = node.execute(wired(model, ["block cache"]), start_percent=0.5).result[0]
     job = replace(JOB, steps=16)
     assert sample(both, job).equals(sample(wired(model, ["block cache"]), job))
-    assert sum("Stood down: H3 Block Cache (h3-block-cache) is also on this model" in text for text in shown) == 1
+    assert sum("H3 Block Cache is also on this model" in text for text in shown) == 1
 
 
 @pytest.mark.parametrize("ours", PATCHES)

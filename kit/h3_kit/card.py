@@ -105,7 +105,9 @@ class Card(TorchFunctionMode):
             args = (DEVICE if self.holds(args[0]) else args[0].device, args[0].dtype)
         device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
         arrives = self.holds(tensor) if device is None else device.type == "cuda"
-        moved = tensor.to(CPU if arrives else device, dtype, memory_format=layout or torch.preserve_format)
+        # Not `to(device, dtype)`, which comfy-kitchen answers by dequantising.
+        moved = tensor if arrives or device in (None, CPU) else tensor.to(device)
+        moved = moved.to(dtype or tensor.dtype, memory_format=layout or torch.preserve_format)
         if (copy or arrives != self.holds(tensor)) and _storages(moved)[0] is _storages(tensor)[0]:
             moved = moved.clone()
         return self.take(moved) if arrives else moved

@@ -18,15 +18,9 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--card", action="store_true", help="the same as -m card")
-
-
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a real CUDA device, as it is about a kernel or a time")
     config.addinivalue_line("markers", "card: needs a CUDA device, and the pretend card will do")
-    if config.option.card:
-        config.option.markexpr = config.option.markexpr or "card"
     torch.set_num_threads(1)  # the tests run side by side, and torch's threads spin when they share a core
     try:
         host.boot()

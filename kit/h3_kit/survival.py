@@ -3,9 +3,12 @@
 A pack's tests subclass `Survives`, and give it the patch and how close to the unpatched run it must stay.
 """
 
+import pickle
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pytest
 import torch
@@ -45,6 +48,17 @@ FOREIGN_KERNELS = {patch.__name__: patch for patch in (foreign.replaced_attentio
 ADDITIONS = {patch.__name__: patch for patch in (foreign.bypass_lora, foreign.control_block)}
 COMPILERS = {patch.__name__: patch for patch in (foreign.compiled, foreign.compiled_blocks)}
 
+_EXACT_DB = 100
+_UNPATCHED: WeakKeyDictionary[Any, dict[bytes, Clip]] = WeakKeyDictionary()
+
+
+def unpatched(model: Any, job: Job, theirs: Callable[[Any], Any] | None = None) -> Clip:
+    """The clip without our packs, though with another's patch if it is given. All suites share it."""
+    known, key = _UNPATCHED.setdefault(model, {}), pickle.dumps((job, theirs))
+    if key not in known:
+        known[key] = sample(theirs(model) if theirs else model, job)
+    return known[key]
+
 
 class Survives:
     floor_db: float  # the least signal-to-error ratio against the unpatched run, in each stream
@@ -75,7 +89,7 @@ class Survives:
         first = sample(patched, self.job)
         for shape in (Shape(2, 12, 8, 8), Shape(3, 7, 9, 11)):
             job = replace(self.job, shape=shape)
-            self.assert_close(sample(patched, job), sample(model, job))
+            self.assert_close(sample(patched, job), unpatched(model, job))
         assert sample(patched, self.job).equals(first)
 
     @pytest.mark.parametrize("ending", ["finish", "cancel", "error"])
@@ -115,7 +129,9 @@ class Survives:
     @pytest.mark.parametrize("name", JOBS)
     def test_stays_close_to_stock(self, model: Any, name: str) -> None:
         job = JOBS[name]
-        self.assert_close(sample(self.patch(model), job), sample(model, job))
+        if self.floor_db >= _EXACT_DB:  # then more steps show nothing more
+            job = replace(job, steps=min(job.steps, self.job.steps))
+        self.assert_close(sample(self.patch(model), job), unpatched(model, job))
 
     def test_a_split_schedule(self, model: Any) -> None:
         whole, middle = tuple(sigmas(model, self.job).tolist()), self.job.steps // 2
@@ -129,7 +145,7 @@ class Survives:
     def test_a_schedule_of_zeros(self, model: Any) -> None:
         # lcm, because most samplers divide by sigma and give NaN here even unpatched.
         job = replace(SHORT, sampler="lcm", sigmas=(0.0, 0.0), start=drawn(SHORT.shape))
-        self.assert_close(sample(self.patch(model), job), sample(model, job))
+        self.assert_close(sample(self.patch(model), job), unpatched(model, job))
 
     @pytest.mark.parametrize("order", ["before", "after"])
     @pytest.mark.parametrize("name", FOREIGN)
@@ -143,9 +159,9 @@ class Survives:
             with pytest.raises((ValueError, RuntimeError), match="override"):
                 together()
             return
-        clip, alone = together(), sample(theirs(model), self.job)
+        clip, alone = together(), unpatched(model, self.job, theirs)
         self.assert_close(clip, alone)
-        assert min(clip.decibels_from(alone)) > min(clip.decibels_from(sample(model, self.job))) + 6
+        assert min(clip.decibels_from(alone)) > min(clip.decibels_from(unpatched(model, self.job))) + 6
 
     @pytest.mark.parametrize("name", ADDITIONS | FOREIGN_KERNELS)
     def test_a_patch_inside_the_blocks_still_takes_effect(self, model: Any, name: str) -> None:
@@ -156,7 +172,7 @@ class Survives:
                 with pytest.raises((ValueError, RuntimeError), match="attention"):
                     sample(together, self.job)
             return
-        alone, stock = sample(theirs(model), self.job), sample(model, self.job)
+        alone, stock = unpatched(model, self.job, theirs), unpatched(model, self.job)
         for together in wirings:
             clip = sample(together, self.job)
             self.assert_close(clip, alone)
@@ -164,7 +180,7 @@ class Survives:
 
     @pytest.mark.parametrize("name", COMPILERS)
     def test_under_torch_compile(self, model: Any, name: str) -> None:
-        stock = sample(model, self.job)
+        stock = unpatched(model, self.job)
         torch.compiler.reset()
         # Each function is traced at its first call, which is where packs fail. Tracing it at every step is slow.
         with torch._dynamo.config.patch(recompile_limit=1):
@@ -201,7 +217,7 @@ class Survives:
 
         patched = self.patch(model)
         patched.add_wrapper_with_key("sampler_sample", "later host", append_wrapper)
-        self.assert_close(sample(patched, self.job), sample(model, self.job))
+        self.assert_close(sample(patched, self.job), unpatched(model, self.job))
         assert set(seen) == {7}
 
     def test_another_kind_of_model_is_refused_by_name(self) -> None:
