@@ -22,6 +22,7 @@ SECTIONS = (
     "sparse",
     "residency",
     "stack",
+    "gpu_time",
 )
 
 

@@ -174,7 +174,8 @@ class _Operations(TorchDispatchMode):
         self.waits += 2 * key_order  # for the status of its eigenvectors
         error = self.answers.sparse_error(self.block, call.routed_share(self.answers), call.token_aug > 0, key_order)
         error = error if call.share(self.answers) < 1 else self.answers.int8_error
-        return _attention(*(each.transpose(1, 2) for each in (q, k, v)), named["scale"], error).transpose(1, 2)
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+        return _attention(q, k, v, named["scale"], error).transpose(1, 2)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None, error: float) -> Tensor:

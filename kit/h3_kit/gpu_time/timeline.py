@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .cards import Gpu, Kernel
@@ -125,7 +125,15 @@ class Trace:
                 starts += [place] * (over and event.block is not None)
                 over = event.block is None
         spans = zip(starts, [*starts[1:], len(self.events)], strict=True)
-        return [Trace(self.events[a:b], self.gpu, self.peak_bytes, self.block_bytes, []) for a, b in spans]
+        return [replace(self, events=self.events[first:last]) for first, last in spans]
+
+    def inside_blocks(self) -> "Trace":
+        """Without the sampler and the model's two ends."""
+        kept, inside = [], False
+        for event in self.events:
+            inside = event.block is not None if isinstance(event, BlockStart) else inside
+            kept += [event] * inside
+        return replace(self, events=kept)
 
     @property
     def blocks_run(self) -> int:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -106,7 +107,7 @@ def _model(blocks: int) -> Any:
 
 @contextmanager
 def _as_on_a_gpu(gpu: Gpu, attention: str) -> Iterator[None]:
-    """Kitchen has its kernels, Dynamic VRAM is on, and the clock is the modelled one."""
+    """Kitchen has its kernels, Dynamic VRAM is on, there is RAM enough, and the clock is the modelled one."""
     import comfy.ldm.minimax.model
     import comfy.ldm.modules.attention
     import comfy.model_management as management
@@ -119,6 +120,7 @@ def _as_on_a_gpu(gpu: Gpu, attention: str) -> Iterator[None]:
             stack.callback(model.unpatch_model, unpatch_weights=False)
 
     recorder, backends = RECORDER, comfy.ldm.modules.attention
+    ram = psutil.virtual_memory()._replace(total=64 * GIB, available=48 * GIB)
     function = getattr(backends, f"attention_{attention}")
     stand_ins: list[tuple[Any, str, Any]] = [
         (comfy.ldm.minimax.model, "optimized_attention", function),
@@ -137,6 +139,7 @@ def _as_on_a_gpu(gpu: Gpu, attention: str) -> Iterator[None]:
         (torch.cuda, "get_device_name", lambda *_: gpu.name),
         (recorder, "capacity", int(gpu.gib * GIB)),
         (logging.getLogger("h3_packs"), "propagate", False),  # The trace keeps what the nodes say.
+        (psutil, "virtual_memory", lambda: ram),
         (time, "perf_counter", recorder.now),
     ]
     with ExitStack() as stack:

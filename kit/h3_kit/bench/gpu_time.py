@@ -1,0 +1,107 @@
+"""Every node that changes sampling, alone and stacked, by the model of a GPU's time. Nothing here is measured."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from .. import gpu_time, host
+from ..gpu_time import GPUS, Gpu, Trace, published
+from ..sampling import REAL_CLIPS, Job
+from ..stack import wired
+from . import Settings, table
+
+Patch = Callable[[Any], Any]
+_ROOMY = gpu_time.RTX_4090._replace(gib=96)
+
+
+def node(pack: str, node_id: str, *inputs: Any) -> Patch:
+    return lambda model: host.pack_node(pack, node_id).execute(model, *inputs).result[0]
+
+
+def strict(mode: str) -> Patch:
+    return node("h3-strict-backend", "H3PacksStrictAttention", mode)
+
+
+def low_vram(mode: str) -> Patch:
+    return node("h3-attn-chunk", "H3PacksLowVRAM", mode)
+
+
+CACHE = node("h3-cache", "H3PacksCache")
+BLOCK_CACHE = node("h3-block-cache", "H3PacksBlockCache")
+FIT = node("h3-residency", "H3PacksFit")
+
+
+class Setup(NamedTuple):
+    name: str
+    patches: tuple[Patch, ...] = ()
+    steps: int = 8
+    plans: bool = False  # whether what it does depends on the card's memory
+    blocks: int = 6  # to trace
+    attention: str = "sage"
+
+    def trace(self, job: Job, gpu: Gpu = _ROOMY) -> Trace:
+        def wire(model: Any) -> Any:
+            for patch in self.patches:
+                model = patch(model)
+            return model
+
+        job = replace(job, steps=self.steps, sampler="res_multistep" if self.steps > 8 else "euler")
+        return gpu_time.trace(wire, job, gpu, blocks=self.blocks, attention=self.attention)
+
+
+SETUPS = (
+    Setup("Stock, PyTorch attention", attention="pytorch"),
+    Setup("Stock"),
+    Setup("ComfyUI's sparse node", (gpu_time.host_sparse,)),
+    Setup("Strict Attention, `fastest`", (strict("fastest"),)),
+    Setup("Strict Attention, `sparse`", (strict("sparse"),)),
+    Setup("Low VRAM, `auto`", (low_vram("auto"),), plans=True),
+    Setup("Low VRAM, `low_vram`", (low_vram("low_vram"),), blocks=3),
+    Setup("Low VRAM, `ultra_low_vram`", (low_vram("ultra_low_vram"),), blocks=3),
+    Setup("Fit", (FIT,), plans=True),
+    Setup("Apply Policy", (lambda model: wired(model, ["policy"]),)),
+    Setup("Block Cache", (BLOCK_CACHE,), blocks=50),
+    Setup("`sparse` + `low_vram`", (strict("sparse"), low_vram("low_vram"))),
+    Setup("`sparse` + Block Cache + Fit", (strict("sparse"), BLOCK_CACHE, FIT), plans=True, blocks=14),
+    Setup("Stock", steps=20, blocks=3),
+    Setup("Cache", (CACHE,), steps=20, blocks=3),
+    Setup("`sparse` + Cache + Fit", (strict("sparse"), CACHE, FIT), steps=20, plans=True),
+)
+
+
+def jobs() -> dict[str, Job]:
+    made = {f"{shape.rows:,} rows": Job(shape=shape) for shape in REAL_CLIPS.values()}
+    references = (1344, 768, 1), (1344, 768, 1), (1344, 768, 124)
+    return made | {"37,710 and a reference video": gpu_time.with_references(made["37,710 rows"], *references)}
+
+
+def run(settings: Settings) -> None:
+    table(
+        "Measured by others on real H3, and modelled",
+        ["Job", "Published", "Modelled", "Off by", "Fitted to it"],
+        (
+            [check.job, f"{check.published:g}", check.modelled, f"{check.miss:+.0%}", "yes" if check.fitted else "no"]
+            for check in published.checks()
+        ),
+    )
+    chosen = dict(list(jobs().items())[:1]) if settings.quick else jobs()
+    setups = [setup._replace(blocks=3) for setup in SETUPS] if settings.quick else SETUPS
+    table(
+        f"Modelled seconds of sampling on an {' / '.join(gpu.name for gpu in GPUS)}, with int8 weights and Sage. "
+        "A run in brackets does not fit that card",
+        ["Nodes", "Steps", *chosen],
+        ([setup.name, setup.steps, *(_on_each_card(setup, job) for job in chosen.values())] for setup in setups),
+    )
+
+
+def _on_each_card(setup: Setup, job: Job) -> str:
+    """Cards on which the nodes would do the same share one trace."""
+    traces: dict[float, Trace] = {}
+    cells = []
+    for gpu in GPUS:
+        traced_on = gpu if setup.plans else _ROOMY
+        if traced_on.gib not in traces:
+            traces[traced_on.gib] = setup.trace(job, traced_on)
+        seconds = f"{traces[traced_on.gib].seconds(gpu):,.0f}"
+        cells.append(seconds if traces[traced_on.gib].fits(gpu) else f"({seconds})")
+    return " / ".join(cells)
