@@ -23,9 +23,9 @@ def _mode(name: str) -> Any:
         name,
         options=list(REQUESTS),
         default=AUTO,
-        tooltip="All give the same clip. auto: the fastest that fits, and a leaner one if memory runs out all the "
-        "same. normal: splits attention only, which saves little on a GPU. low_vram: about a fifth of the working "
-        "memory. ultra_low_vram: less again, by using system RAM; slower.",
+        tooltip="auto: splits the work only as far as the clip needs, and further if memory runs out all the same. "
+        "normal: splits attention only, which saves little on a GPU. low_vram: about a fifth of the working memory, "
+        "a few percent slower. ultra_low_vram: less again, by using system RAM, and slower.",
     )
 
 
@@ -36,7 +36,8 @@ def _chunk_tokens() -> Any:
         min=LEAST_TOKENS,
         max=MOST_TOKENS,
         step=256,
-        tooltip="The largest part of the clip worked on at once. Lower needs a little less memory, and is slower.",
+        tooltip="The largest part of the clip worked on at once. 8192 is about a second at 1344×768. Lower needs a "
+        "little less memory, and is slower. Unless you lower it, auto takes larger parts where they fit.",
     )
 
 
@@ -78,7 +79,7 @@ class H3PacksAttentionChunking(io.ComfyNode):
         require_choice("memory_mode", memory_mode, MODES)
         require_choice("requested_memory_mode", requested_memory_mode, REQUESTS)
         reporter = Reporter.for_node(cls)
-        settings = Settings(requested_memory_mode, chunk_tokens, memory_mode, "requested_memory_mode", reporter.title)
+        settings = Settings(requested_memory_mode, chunk_tokens, memory_mode, reporter.title, on_guider=True)
         return io.NodeOutput(*apply_to_guider(guider, settings, reporter))
 
 

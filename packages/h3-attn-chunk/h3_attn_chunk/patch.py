@@ -10,10 +10,10 @@ from ._common.run.declarations import PROTOCOL, ChunkingOffer, Declaration, requ
 from ._common.run.patch import patch_guider, patch_model, run_wrapper
 from .chunked.queries import QueryChunks
 from .planning import ways
-from .sampling.model_calls import slot_is_free
-from .sampling.scope import initial_state, low_memory
+from .sampling.scope import low_memory, slot_is_free
+from .sampling.summary import unproved
 from .settings import Settings
-from .state import State
+from .state import State, fresh
 
 PACK = "h3-attn-chunk"
 
@@ -46,17 +46,19 @@ def offer(
     One that does not tell its `protocol` is refused, like any of another protocol.
     """
     require_protocol(asker, protocol, PACK)
-    settings = Settings(mode, chunk_tokens, node=None)
-    state = initial_state(settings)
+    settings = Settings(mode, chunk_tokens, node="")
+    state = fresh(settings.mode, settings.chunk_tokens)
     return ChunkingOffer(
         declaration={"protocol": PROTOCOL, **_declaration(settings)},
         run_wrapper=run_wrapper(partial(low_memory, settings, state, Reporter("H3 Low VRAM"))),
         whole_parts=lambda: list(state["stock_parts"]),
+        unproved=partial(unproved, state),
+        left_behind=lambda: state["left_behind"],
     )
 
 
 def _apply(patch: Callable[..., Any], target: Any, settings: Settings, reporter: Reporter) -> tuple[Any, State]:
-    state = initial_state(settings)
+    state = fresh(settings.mode, settings.chunk_tokens)
     scope = partial(low_memory, settings, state, reporter)  # in a closure, because the host's clone copies dicts
     return patch(target, PACK, reporter, scope, **_declaration(settings)), state
 

@@ -15,10 +15,18 @@ class Settings:
     mode: str = AUTO
     chunk_tokens: int = DEFAULT_TOKENS
     ceiling: str = NORMAL  # the hungriest mode that `auto` may pick
-    mode_input: str = "memory_mode"  # the node's input that sets `mode`, for advice
-    node: str | None = (
-        "H3 Low VRAM"  # None where another pack has switched chunking on, so that there is nothing to set
-    )
+    node: str = "H3 Low VRAM"  # empty where another pack has switched chunking on, so that there is nothing to set
+    on_guider: bool = False
 
     def __post_init__(self) -> None:
         require_range("chunk_tokens", self.chunk_tokens, LEAST_TOKENS, MOST_TOKENS, whole=True)
+
+    @property
+    def mode_input(self) -> str:
+        """The node's input that sets `mode`."""
+        return "requested_memory_mode" if self.on_guider else "memory_mode"
+
+    @property
+    def asks_for_small_parts(self) -> bool:
+        """If not, `auto` takes parts as large as the room allows."""
+        return self.chunk_tokens < DEFAULT_TOKENS

@@ -2,6 +2,8 @@
 
 from typing import TypedDict
 
+from .settings import AUTO
+
 SLOT_TAKEN = "another optimized_attention_override is already present"
 OWN_KERNEL = "the checkpoint names its own attention kernel, which an override would turn off"
 
@@ -16,21 +18,25 @@ class State(TypedDict):
     max_chunks_per_call: int
     mode: str | None  # the mode in force. `auto` has none until a run starts.
     mode_reason: str
+    cuts: str  # how far the blocks were cut, in words
     peak_bytes: int  # activations of the largest model call
     peak_measured: bool  # by the CUDA allocator. Otherwise the peak is computed.
     streamed_blocks: int  # how many blocks were chunked, over all steps
     stock_parts: list[str]  # what could not be chunked or counted, and why
     stock_peak_bytes: int  # the computed peak without this pack
     wrappers: list[str]  # other packs' modules that were called on chunks
+    unproved: list[str]  # other packs' code that had to be tried on samples, so that the same clip cannot be proved
     uncounted: list[str]  # other packs' code whose own memory a computed peak can only assume
     recovered: list[str]  # what was done after running out of memory
+    recoveries: int  # how often it ran out
     pauses_compile: bool
     started: bool
     finished: bool
+    left_behind: str  # a sentence, if code that another pack has left on the loaded model cost memory
     advice: str  # what to do next
 
 
-def fresh(mode: str | None, chunk_tokens: int) -> State:
+def fresh(mode: str, chunk_tokens: int) -> State:
     return State(
         enabled=True,
         reason="query chunking active",
@@ -39,19 +45,23 @@ def fresh(mode: str | None, chunk_tokens: int) -> State:
         chunked_calls=0,
         max_sequence_tokens=0,
         max_chunks_per_call=0,
-        mode=mode,
+        mode=None if mode == AUTO else mode,
         mode_reason="the model has not run yet",
+        cuts="",
         peak_bytes=0,
         peak_measured=False,
         streamed_blocks=0,
         stock_parts=[],
         stock_peak_bytes=0,
         wrappers=[],
+        unproved=[],
         uncounted=[],
         recovered=[],
+        recoveries=0,
         pauses_compile=False,
         started=False,
         finished=False,
+        left_behind="",
         advice="Check that the sampler gets its model or guider from the node that made this state.",
     )
 

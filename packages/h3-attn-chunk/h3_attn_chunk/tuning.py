@@ -2,11 +2,15 @@
 
 DEFAULT_TOKENS = 8192  # the default of the original node, whose saved workflows open with ours
 
+# The cuts that are tried where there is more room than low_vram needs: for each count of head groups, the parts of the
+# MLP. A way is offered only if it needs less than all before it. A sixth group would save less than a twentieth.
+PARTS_BY_GROUPS = {1: (2, 3, 5, 8), 2: (3, 5, 8), 3: (4, 8, 16), 5: (5, 8, 16)}
+
 # A chunk of the MLP holds 10 hidden widths for each of its rows. At a 16th of the clip that stays below the peak of
 # attention, which is 2.6 widths for all rows.
 CHUNK_SHARE = 16
 OFFLOADED_CHUNK_SHARE = 20  # the same for ultra_low_vram, whose attention peaks at 1.6 widths
-EAGER_INT8_CHUNK_SHARE = 32  # kitchen's plain int8 kernel holds five copies of its output
+EAGER_CHUNK_SHARE = 32  # kitchen's plain kernels for quantised weights hold up to five copies of their output
 LEAST_CHUNK = 256  # below this many rows, matrix products lose more than a tenth of their speed
 
 # A qkv projection that cannot be sliced fills 4 widths beside the hidden state. A LoKr in bypass mode holds 20 more for
@@ -16,14 +20,17 @@ LEAST_UNSLICED_CHUNK = 96  # below LEAST_CHUNK, because this one projection is o
 UNSLICED_HEAD_SHARE = 14  # one attention call's output is then a tenth of a width
 
 # Beside the finished heads, the q, k and v of a group may take the room of this share of the heads. More room means
-# fewer groups, each of which computes the norm again. At 2 in 7 the peak is 2.6 widths, at stock speed.
+# fewer groups, each of which computes the norm again. At 2 in 7 the peak is 2.6 widths.
 SPARE_HEADS = 2 / 7
 OFFLOADED_GROUPS = 11  # with H3's 56 heads, two groups' worth then takes half a width
+MOST_CALLS = 10  # of a kernel that another node chose, in one block
+BUS_SLOWNESS = 30  # a card's own memory against PCIe 4: about 900 GB/s against 30
 SCORE_QUERY_SHARE = 10  # one head's scores for a tenth of `hidden` queries, and their softmax, are a fifth of a width
 
-# After running out of memory, a setting is advised only if it needs at most this share of what failed. The allocator
-# rounds and fragments by more than a smaller gain.
+# More cuts are offered or advised only if they need at most this share. The allocator rounds and fragments by more than
+# a smaller gain.
 WORTHWHILE_SHARE = 0.97
+RECOVERY_SHARE = 0.85  # after running out of memory, as each further failure costs a part of a step
 ADVICE_MARGIN = 1.1  # for the same rounding, before a setting is said to fit. It was not measured on a GPU.
 
 # The checks compare results in dB. A kernel may round a chunk differently from the whole: by about 60 dB where it

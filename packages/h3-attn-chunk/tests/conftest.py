@@ -37,8 +37,26 @@ def job():
 
 
 @pytest.fixture
-def as_on_a_gpu(nodes, monkeypatch):
+def in_pack(nodes):
+    """A module of the pack as the host has loaded it."""
+    return lambda name: sys.modules[nodes["H3PacksLowVRAM"].__module__.replace(".nodes", f".{name}")]
+
+
+@pytest.fixture
+def cutting_theirs(in_pack, monkeypatch):
+    """Other packs' code is cut, as if the clip did not fit otherwise. On so short a clip no plan gains by it."""
+    ways = in_pack("planning.ways")
+
+    def last_resorts(settings, sizes, found):
+        grades = (grade._replace(cuts_theirs=grade.chunks_blocks) for grade in ways._candidates(settings, sizes))
+        return {grade: ways.peak_bytes(sizes, grade, found) for grade in grades}
+
+    monkeypatch.setattr(ways, "grades", last_resorts)
+
+
+@pytest.fixture
+def as_on_a_gpu(in_pack, monkeypatch):
     """The pack takes the CPU for a device that has host memory to spill to."""
-    sizes = sys.modules[nodes["H3PacksLowVRAM"].__module__.replace(".nodes", "._common.memory.sizes")].Sizes
+    sizes = in_pack("_common.memory.sizes").Sizes
     measure = sizes.of
     monkeypatch.setattr(sizes, "of", lambda *args: replace(measure(*args), on_cpu=0))

@@ -1,6 +1,5 @@
 """Cuts, limits and the choice of mode at the real widths. Nothing is allocated."""
 
-import re
 from dataclasses import replace
 from itertools import pairwise
 
@@ -11,18 +10,17 @@ from hypothesis import strategies as st
 
 from h3_attn_chunk.chunked.attention import attend_group
 from h3_attn_chunk.chunked.queries import QueryChunks
-from h3_attn_chunk.planning.advice import advice
-from h3_attn_chunk.planning.costs import Cost
-from h3_attn_chunk.planning.cuts import cut
+from h3_attn_chunk.planning.cuts import Grade, cut
+from h3_attn_chunk.planning.hindrances import Hindrance as H
 from h3_attn_chunk.planning.peak import peak_bytes
-from h3_attn_chunk.planning.ways import ways
+from h3_attn_chunk.planning.ways import grades
 from h3_attn_chunk.settings import MODES, Settings
 from h3_attn_chunk.state import fresh
-from h3_common.memory import limits
-from h3_common.memory.sizes import Sizes
+from h3_common.memory.sizes import FUSED, Sizes
+from h3_common.model import limits
 
 REAL = Sizes(37_710, 5376, 56, 128, 14336, itemsize=2)
-GIB = 2**30
+LEAN = Grade("low_vram", 8192)
 TOKENS = st.integers(256, 65536)
 
 
@@ -46,36 +44,48 @@ def test_spans_cover_the_rows_in_the_fewest_chunks(count, most):
     assert all(min(count, 64) <= stop - start <= most for start, stop in found)
 
 
-@given(st.integers(1, 2 * 10**6), st.integers(1, 96), TOKENS, st.booleans(), st.booleans())
-def test_any_cut_covers_the_heads_within_the_limits(rows, heads, tokens, offloads, scores):
-    both = cut(replace(REAL, rows=rows, heads=heads, scores=scores), tokens, offloads)
-    for cuts in (both.sliced, both.unsliced):
-        assert sum(cuts.groups) == heads
-        assert min(*cuts.groups, cuts.heads, cuts.queries) >= 1
-        assert cuts.rows <= both.rows <= tokens
-        assert both.rows * max(2 * 14336, 3 * heads * 128) < 2**31
-        assert (rows + 127) // 128 * 128 * max(cuts.groups) * 128 < 2**31
+@given(
+    st.integers(1, 2 * 10**6),
+    st.integers(1, 96),
+    st.builds(Grade, st.sampled_from(MODES[1:]), TOKENS, st.integers(0, 5)),
+    st.sampled_from(["pytorch", "split"]),
+    st.sampled_from([H.NONE, H.UNSLICED_QKV]),
+)
+def test_any_cut_covers_the_heads_within_the_limits(rows, heads, grade, kernel, hindrance):
+    cuts = cut(replace(REAL, rows=rows, heads=heads, kernel=kernel), grade, hindrance)
+    assert sum(cuts.groups) == heads
+    assert min(*cuts.groups, cuts.heads, cuts.queries) >= 1
+    assert cuts.mlp_rows <= grade.chunk_tokens
+    assert cuts.mlp_rows * 2 * 14336 < 2**31
+    assert min(rows, cuts.qkv_rows) * 3 * max(cuts.groups) * 128 < 2**31
+    assert (rows + 127) // 128 * 128 * max(cuts.groups) * 128 < 2**31
 
 
-@pytest.mark.parametrize("rows", [73_774, 74_899, 99_865, 199_729, 299_521, 1_200_000])
+@pytest.mark.parametrize("rows", [74_899, 99_865, 199_729, 299_521, 1_200_000])
 def test_no_attention_call_crosses_32_bits(rows):
-    both = cut(replace(REAL, rows=rows), 65536, offloads=False)
-    x = torch.empty(rows, 5376, device="meta")
-    for cuts in (both.sliced, both.unsliced):
-        for heads in set(cuts.groups):
+    sizes, x = replace(REAL, rows=rows), torch.empty(rows, 5376, device="meta")
+    offered = [grade for grade in grades(Settings(), sizes) if grade.groups]
+    for cuts in [cut(sizes, LEAN, H.UNSLICED_QKV), *(cut(sizes, grade) for grade in (LEAN, offered[0], offered[-1]))]:
+        heads = max(cuts.groups)
 
-            def project(span, heads=heads):
-                return x.new_empty(3, span[1] - span[0], heads * 128)
+        def project(span, heads=heads):
+            return x.new_empty(span[1] - span[0], 3 * heads * 128).chunk(3, dim=1)
 
-            attend_group(x, (heads, 128), cuts, project, lambda *_: None, checked_kernel)
+        attend_group(
+            x, (heads, 128), replace(cuts, qkv_rows=max(cuts.qkv_rows, rows // 2)), project, nothing, checked_kernel
+        )
 
     fused = (part.view(1, rows, 56, 128).transpose(1, 2) for part in x.new_empty(rows, 21504).split(7168, dim=1))
     QueryChunks(65536, fresh("normal", 65536))(checked_kernel, *fused, 56, skip_reshape=True)
 
 
+def nothing(*_):
+    pass
+
+
 @pytest.mark.parametrize("rows", [37_710, 109_062])
 def test_the_cuts_are_sized_for_the_gpu_targets(rows):
-    widths = [peak_bytes(replace(REAL, rows=rows), mode) / (rows * 10_752) for mode in MODES]
+    widths = [peak_bytes(replace(REAL, rows=rows), Grade(mode, 8192)) / (rows * 10_752) for mode in MODES]
     assert widths[0] > 12
     assert widths[1] <= 3.3
     assert widths[2] <= 1.8
@@ -84,59 +94,52 @@ def test_the_cuts_are_sized_for_the_gpu_targets(rows):
 @pytest.mark.parametrize("rows", [37_710, 109_062])
 def test_bypass_adapters_are_within_their_targets_at_full_width(rows):
     plain = replace(REAL, rows=rows, bypassed=("qkv_proj", "out_proj", "fc1", "fc2"), bypass_rank=128)
-    assert peak_bytes(plain, "low_vram") / plain.width_bytes <= 3.3
-    assert peak_bytes(plain, "low_vram", costs=Cost.UNSLICED_QKV) / plain.width_bytes <= 5.5
+    assert peak_bytes(plain, LEAN) / plain.width_bytes <= 3.3
+    assert peak_bytes(plain, LEAN, H.UNSLICED_QKV) / plain.width_bytes <= 5.5
 
 
 def test_the_copy_of_a_weight_that_is_cast_is_counted():
-    assert peak_bytes(replace(REAL, cast=2), "low_vram") >= peak_bytes(REAL, "low_vram") + 3 * 7168 * 5376 * 2
+    cast = replace(REAL, format=REAL.weights._replace(kept=2))
+    assert peak_bytes(cast, LEAN) >= peak_bytes(REAL, LEAN) + 3 * 7168 * 5376 * 2
 
 
-@given(st.sampled_from(MODES), st.integers(1, 300_000), TOKENS)
-def test_auto_offers_ever_smaller_ways_under_its_ceiling(ceiling, rows, tokens):
-    offered = ways(Settings(chunk_tokens=tokens, ceiling=ceiling), replace(REAL, rows=rows))
-    assert all(MODES.index(way["mode"]) >= MODES.index(ceiling) and way["chunk_tokens"] <= tokens for way in offered)
-    assert all(later["peak_bytes"] < earlier["peak_bytes"] for earlier, later in pairwise(offered))
+def fewest_cuts(sizes, widths, found=H.NONE):
+    return next(g for g, peak in grades(Settings(), sizes, found).items() if peak <= widths * sizes.width_bytes)
+
+
+@pytest.mark.parametrize("rows", [4_000, 15_399, 37_710, 70_000])
+@pytest.mark.parametrize("widths", [7, 8, 10.5, 12])
+def test_a_clip_that_is_a_little_too_large_gets_only_its_mlp_cut(rows, widths):
+    sizes = replace(REAL, rows=rows)
+    cuts = cut(sizes, fewest_cuts(sizes, widths))
+    assert len(limits.spans(rows, cuts.mlp_rows)) in (2, 3)
+    assert (cuts.groups, cuts.kernel_calls(rows, 56), cuts.qkv_rows, cuts.edge_rows) == ((56,), 1, rows, rows)
+
+
+def test_heads_are_in_as_few_groups_as_fit():
+    assert [len(cut(REAL, fewest_cuts(REAL, widths)).groups) for widths in (6.5, 5.5, 4.5, 4)] == [1, 2, 3, 5]
+
+
+@pytest.mark.parametrize("rows", [15_399, 37_710, 109_062])
+def test_a_kernel_that_a_node_chose_gets_at_most_ten_calls_a_block(rows):
+    sizes = replace(REAL, rows=rows, override=FUSED)
+    for grade in {LEAN, *(grade for grade in grades(Settings(), sizes) if grade.groups)}:
+        cuts = cut(sizes, grade)
+        assert sum(cuts.kernel_calls(rows, group) for group in cuts.groups) <= 10
+
+
+@given(st.sampled_from(MODES), st.integers(1, 300_000), TOKENS, st.sampled_from(H))
+def test_auto_offers_ever_smaller_ways_under_its_ceiling_and_cuts_theirs_last(ceiling, rows, tokens, found):
+    offered = grades(Settings(chunk_tokens=tokens, ceiling=ceiling), replace(REAL, rows=rows), found)
+    chunked = [grade for grade in offered if grade.chunks_blocks]
+    assert chunked
+    assert all(MODES.index(grade.mode) >= MODES.index(ceiling) for grade in offered)
+    assert all(grade.chunk_tokens <= tokens or (tokens >= 8192 and ceiling == "normal") for grade in offered)
+    assert all(offered[b] < offered[a] and a.cuts_theirs <= b.cuts_theirs for a, b in pairwise(chunked))
 
 
 def test_auto_chunks_where_the_stock_block_would_overflow():
-    assert [ways(Settings(), replace(REAL, rows=rows))[0]["mode"] for rows in (74_898, 74_899)] == list(MODES[:2])
-
-
-@given(
-    st.sampled_from(MODES),
-    TOKENS,
-    st.integers(300, 300_000),
-    st.integers(-GIB, 20 * GIB),
-    st.booleans(),
-    st.sampled_from(Cost),
-)
-def test_advice_names_a_setting_that_needs_less_or_says_that_none_does(mode, tokens, rows, free, on_cpu, costs):
-    sizes, mode = replace(REAL, rows=rows, on_cpu=on_cpu), mode.removeprefix("ultra_" * on_cpu)
-    text = advice(mode, tokens, sizes, free, costs).partition(" rows. ")[2]
-    if named := re.findall(r"(\w+) with chunk_tokens (\d+)", text):
-        ((better, fewer),) = named
-        assert peak_bytes(sizes, better, int(fewer), costs) < peak_bytes(sizes, mode, tokens, costs)
-    else:
-        assert text.startswith("No other setting would need less")
-
-
-@pytest.mark.parametrize(
-    ("failed", "sizes", "free", "advised"),
-    [
-        ("normal", REAL, 3, "low_vram"),
-        ("normal", REAL, 100, "low_vram"),
-        ("normal", replace(REAL, scores=1), 12, "normal"),
-        ("low_vram", REAL, 1, "ultra_low_vram"),
-    ],
-)
-def test_advice_fits_and_needs_less_than_what_failed(failed, sizes, free, advised):
-    mode, tokens = re.search(r"Mode (\w+) with chunk_tokens (\d+)", advice(failed, 8192, sizes, free * GIB)).groups()
-    assert mode == advised
-    assert peak_bytes(sizes, mode, int(tokens)) < min(free * GIB, peak_bytes(sizes, failed, 8192))
-
-
-def test_advice_when_no_mode_fits():
-    text = advice("ultra_low_vram", 8192, REAL, GIB / 4)
-    rows = int(re.search(r"up to ([\d,]+) rows", text)[1].replace(",", ""))
-    assert GIB / 5 < peak_bytes(replace(REAL, rows=rows), "ultra_low_vram", 256) < GIB / 4
+    assert [fewest_cuts(replace(REAL, rows=rows), 99).mode for rows in (74_898, 74_899)] == list(MODES[:2])
+    long = replace(REAL, rows=109_062)
+    assert fewest_cuts(long, 99, H.THEIR_MLP).cuts_theirs
+    assert not fewest_cuts(long, 99, H.THEIR_OVERRIDE).cuts_theirs

@@ -15,6 +15,8 @@ from h3_common.model.attention import OVERRIDE_SLOT
 from h3_kit import foreign, host, stack, weights
 from h3_kit.sampling import sample
 
+pytestmark = pytest.mark.usefixtures("cutting_theirs")
+
 
 @pytest.fixture
 def compared(low_vram, job):
@@ -209,24 +211,9 @@ class Blending:
 
 
 @pytest.mark.parametrize("wrap", [reusing, Blending])
-def test_an_mlp_that_keeps_its_last_output_gets_all_rows_and_no_sample_stays_in_it(small, compared, shown, wrap):
-    closeness, _ = compared(lambda: with_mlp(small, wrap), steps=3)
-    assert closeness >= 100
-    assert "keeps something from one call to the next" in shown[-1].splitlines()[1]
-
-
-def test_an_mlp_whose_class_blends_with_its_last_output(state_dict, compared, monkeypatch):
-    stock = h3.MLP.forward
-
-    def blending(mlp, x):
-        output = stock(mlp, x)
-        mlp.last = 0.8 * output + 0.2 * getattr(mlp, "last", output)
-        return mlp.last
-
-    monkeypatch.setattr(h3.MLP, "forward", blending)
-    closeness, state = compared(lambda: weights.from_state(state_dict), steps=2)
-    assert closeness >= 100
-    assert "keeps something" in state["stock_parts"][0]
+def test_an_mlp_that_keeps_its_last_output_cannot_be_cut(small, low_vram, job, wrap):
+    with pytest.raises(RuntimeError, match=r"fits only if.*keeps something.*remove that pack's node"):
+        sample(low_vram(with_mlp(small, wrap))[0], job)
 
 
 def unrepeatable(output):

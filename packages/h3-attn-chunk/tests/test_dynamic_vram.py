@@ -53,7 +53,7 @@ def test_a_merged_lora_beside_another_patch(state_dict, low_vram, job, patch, fo
 
 
 @pytest.mark.parametrize("form", [None, "fp8"])
-def test_a_wrapper_that_calls_the_module_itself(state_dict, low_vram, job, form):
+def test_a_wrapper_that_calls_the_module_itself(state_dict, low_vram, job, form, cutting_theirs):
     model = quantised.model(state_dict, form) if form else weights.from_state(state_dict)
     original = model.model.diffusion_model.blocks[0].mlp.forward
     model.add_object_patch("diffusion_model.blocks.0.mlp.forward", lambda x: original(x).tanh())

@@ -150,7 +150,12 @@ def test_int8_that_is_marked_as_of_full_precision_follows_the_host(state_dict, c
     before = sample(model, job)
     if later_host:  # it dequantises such a weight, and does not fuse it with the activation
         linear = type(model.model.diffusion_model.blocks[0].mlp.fc2)
-        monkeypatch.setattr(linear, "_forward", lambda _, x, w, b: torch.nn.functional.linear(x, w.dequantize(), b))
+
+        def dequantising(_, x, weight, bias):
+            return torch.nn.functional.linear(x, weight.dequantize(), bias)
+
+        dequantising.__module__ = "comfy.ops"
+        monkeypatch.setattr(linear, "_forward", dequantising)
         monkeypatch.setattr(comfy.ops, "linear_input_act", lambda fc2, x, act: fc2(comfy.ops.INPUT_ACT_EAGER[act](x)))
         assert min(sample(model, job).decibels_from(before)) < 70
     check(model)

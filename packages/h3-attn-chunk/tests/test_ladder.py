@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from h3_kit import foreign, quantised, weights
 from h3_kit.sampling import Shape, sample
 
+pytestmark = pytest.mark.usefixtures("cutting_theirs")
 FLOAT_INPUT = torch.nn.functional.linear
 
 
@@ -162,7 +163,7 @@ def test_a_wrapper_that_clips_by_a_mask_is_chunked(small, chunked, shown):
 
     small.model.diffusion_model.blocks[0].mlp.register_forward_hook(clip)
     assert chunked(small)[0]["stock_parts"] == []
-    assert "Chunked through its own forward: mlp has a forward hook" in shown[-1]
+    assert "Was given the clip in parts: mlp has a forward hook" in shown[-1]
 
 
 def test_a_wrapper_under_a_block_replacement_is_not_cut_twice(small, low_vram, job, nodes, monkeypatch):

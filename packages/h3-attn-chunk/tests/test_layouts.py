@@ -5,6 +5,7 @@ import torch
 from comfy_kitchen import tensor as kitchen
 from comfy_kitchen.tensor import base
 
+from h3_attn_chunk.host import slicing
 from h3_common.host import layouts
 
 SPANS = [(128, 256), (512, 768)]
@@ -32,14 +33,14 @@ def quantised(name, how):
 
 
 def assert_slices(weight):
-    assert layouts.can_slice(weight, 128)
-    part, x = layouts.take_outputs(weight, SPANS), drawn(40, INPUTS).to(weight.dtype)
-    expected = layouts.gather(torch.nn.functional.linear(x, weight), SPANS, axis=1)
+    assert slicing.can_slice(weight, 128)
+    part, x = slicing.take_outputs(weight, SPANS), drawn(40, INPUTS).to(weight.dtype)
+    expected = slicing.gather(torch.nn.functional.linear(x, weight), SPANS, axis=1)
     torch.testing.assert_close(torch.nn.functional.linear(x, part), expected)
 
 
 def test_every_layout_of_the_installed_kitchen_and_host_is_classified():
-    assert set(base.LAYOUTS) <= set(layouts.LAYOUTS)
+    assert set(base.LAYOUTS) <= set(slicing.LAYOUTS)
     assert layouts.W4A8 in base.LAYOUTS
 
 
@@ -66,11 +67,11 @@ def test_layouts_that_are_calibrated_offline(name):
 
 @pytest.mark.parametrize("how", [how for name, how in QUANTISED if name == layouts.W4A8])
 def test_w4a8_decoded_beforehand_multiplies_as_kitchen_does(how, monkeypatch):
-    monkeypatch.setattr(layouts, "DECODED_AT_ONCE", 100 * INPUTS)
+    monkeypatch.setattr(slicing, "DECODED_AT_ONCE", 100 * INPUTS)
     weight, x = quantised(layouts.W4A8, how), drawn(40, INPUTS)
-    assert torch.equal(*(torch.nn.functional.linear(x, w) for w in (layouts.decoded_w4a8(weight), weight)))
+    assert torch.equal(*(torch.nn.functional.linear(x, w) for w in (slicing.decoded_w4a8(weight), weight)))
 
 
 def test_interleaved_scales_and_transposed_weights_are_not_sliced():
-    assert not layouts.can_slice(quantised(layouts.NVFP4, {}), 64)
-    assert not layouts.can_slice(quantised(layouts.W4A8, W4A8).t(), 128)
+    assert not slicing.can_slice(quantised(layouts.NVFP4, {}), 64)
+    assert not slicing.can_slice(quantised(layouts.W4A8, W4A8).t(), 128)

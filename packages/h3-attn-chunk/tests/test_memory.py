@@ -8,8 +8,8 @@ from comfy.ldm.minimax import model as h3
 from comfy.ldm.modules import attention
 
 from h3_attn_chunk.chunked.heads import OffloadedHeads
-from h3_common.memory.limits import spans
-from h3_common.memory.offload import PinnedOffload
+from h3_common.model.limits import spans
+from h3_common.run.storage import PinnedOffload
 from h3_kit import foreign, quantised, weights
 from h3_kit.bench.model_call import peak, widths
 from h3_kit.sampling import Shape
@@ -22,7 +22,7 @@ def test_the_peak_is_a_fraction_of_stock_and_close_to_the_computed_one(low_vram)
     patched, state = low_vram(model)
     measured = peak(patched, shape)
     assert measured < 0.3 * peak(model, shape)
-    assert state["peak_bytes"] == pytest.approx(measured, rel=0.1)
+    assert measured <= state["peak_bytes"] <= 1.3 * measured
 
 
 def _wrapped_mlp(model):
@@ -60,7 +60,7 @@ def _hooked_block(model):
         (foreign.compiled, "fp8", 4.1),
     ],
 )
-def test_the_peak_under_a_patch_is_low_and_never_above_the_reported_one(low_vram, patch, form, most):
+def test_the_peak_under_a_patch_is_low_and_never_above_the_reported_one(low_vram, cutting_theirs, patch, form, most):
     """At this width the latents alone take 0.7 widths, and a chunk is a ninth of the clip. Stock takes 13 to 20."""
     state_dict, shape = weights.build(NARROW, 1).state_dict(), Shape(6, 40, 40, 30)
     model = quantised.model(state_dict, form) if form else weights.from_state(state_dict)

@@ -14,6 +14,7 @@ from comfy.ldm.modules import attention
 from h3_attn_chunk.chunked.queries import QueryChunks
 from h3_attn_chunk.sampling.summary import describe
 from h3_attn_chunk.state import fresh
+from h3_common.memory.sizes import Sizes
 from h3_common.model.attention import OVERRIDE_SLOT
 from h3_common.run.declarations import declared
 from h3_kit import foreign, host, prefetch
@@ -94,8 +95,8 @@ def test_dynamic_vram_fetches_each_block_once(small, low_vram, job):
 @pytest.mark.parametrize("mode", ["normal", "low_vram"])
 @pytest.mark.parametrize("wiring", ["before", "after", "guider"])
 def test_another_override_keeps_the_slot(small, low_vram, chunking, job, shown, mode, wiring):
-    calls = []
-    expected = sample(with_override(small, []), job)
+    calls, stock_calls = [], []
+    expected = sample(with_override(small, stock_calls), job)
     if wiring == "guider":
         chosen, state = chunking(guider(with_override(small, calls), job), "normal", mode, 256)
         assert (state["enabled"], state["reason"]) == (False, TAKEN)
@@ -110,11 +111,7 @@ def test_another_override_keeps_the_slot(small, low_vram, chunking, job, shown, 
     assert min(sample_guider(chosen, job).decibels_from(expected)) >= 100
     assert (state["enabled"], state["reason"]) == (False, TAKEN)
     assert any(TAKEN in text and "with_override" in text for text in shown)
-    assert all(queries == keys for _, queries, keys in calls)
-    on_the_clip = [heads for heads, rows, _ in calls if rows == state["max_sequence_tokens"] or mode == "normal"]
-    checked = (2 + 2 + 1) * (mode == "low_vram")  # heads of the clip's length, in each model call
-    assert sum(on_the_clip) == (7 * 2 + checked) * job.steps
-    assert all((heads < 7) == (mode == "low_vram") for heads in on_the_clip)
+    assert calls == stock_calls
 
 
 @pytest.mark.parametrize("mode", ["auto", "normal", "low_vram"])
@@ -186,7 +183,7 @@ def exhausted(args, extra):
 
 def test_running_out_of_memory_names_what_fits(small, low_vram, job):
     small.set_model_patch_replace(exhausted, "dit", "double_block", 1)
-    with pytest.raises(torch.OutOfMemoryError, match=r"in normal .* low_vram with chunk_tokens 256 would fit"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"in normal .* set memory_mode to low_vram .* should fit"):
         sample(low_vram(small, "normal")[0], job)
 
 
@@ -238,7 +235,7 @@ def test_the_report(small, nodes, low_vram, job):
     sample(patched, job)
     passed, text = report.execute(state, latent).result
     assert passed is latent
-    for words in ("Mode: low_vram", "nothing to move", "MiB (computed)", "4 of 4 calls", "chunk_tokens 256"):
+    for words in ("Mode: low_vram", "nothing to move", "MiB (computed)", "4 of 4 calls", "chunk_tokens was 256"):
         assert words in text
     assert (
         "is off: theirs" in report.execute({"chunk_tokens": 1, "enabled": False, "reason": "theirs"}, latent).result[1]
@@ -248,12 +245,15 @@ def test_the_report(small, nodes, low_vram, job):
 
 
 def test_what_the_model_declares(small, low_vram):
-    sizes = {"rows": 37_710, "hidden": 5376, "heads": 56, "head_dim": 128, "ffn": 14336, "itemsize": 2, "novelty": 1}
+    sizes = Sizes(37_710, 5376, 56, 128, 14336, itemsize=2)
     auto, low = (
         declared(low_vram(small, mode, 8192)[0].model_options)["h3-attn-chunk"] for mode in ("auto", "low_vram")
     )
     assert (low["memory_mode"], low["chunk_tokens"]) == ("low_vram", 8192)
-    auto_ways, (low_way,) = (pack["ways_to_run"](model=small)(**sizes) for pack in (auto, low))
+    auto_ways, (low_way,) = (
+        pack["ways_to_run"](model=small, model_options=small.model_options)(sizes=sizes, novelty=1)
+        for pack in (auto, low)
+    )
     assert auto_ways[0]["peak_bytes"] > 3.5 * low_way["peak_bytes"]
     assert low_way in auto_ways
 

@@ -5,11 +5,12 @@ import torch
 from comfy.ldm.minimax import model as h3
 
 from h3_attn_chunk.chunked.deferred import deferred as embedded
-from h3_attn_chunk.planning import costs
+from h3_attn_chunk.planning.hindrances import Hindrance, foreseen
 from h3_kit import quantised
 from h3_kit.foreign import as_a_host_update
 from h3_kit.sampling import sample
 
+pytestmark = pytest.mark.usefixtures("cutting_theirs")
 PARTS = {
     "blocks.1": "whole block (block 1)",
     "blocks.0.attn": "attention (block 0)",
@@ -107,11 +108,10 @@ def test_a_replacement_that_does_the_block_s_work_itself(small, stock_parts):
 
 
 def test_nvfp4_splits_only_with_an_input_scale(state_dict):
-    def foreseen(**how):
-        return costs.of_weights(quantised.model(state_dict, "nvfp4", native=True, **how))
-
-    assert costs.Cost.WHOLE_ATTENTION | costs.Cost.WHOLE_MLP in foreseen()
-    assert foreseen(input_scale=0.1) == costs.Cost.UNSLICED_QKV  # its scales do not split into heads of 64
+    bare, scaled = (quantised.model(state_dict, "nvfp4", native=True, **how) for how in ({}, {"input_scale": 0.1}))
+    assert Hindrance.WHOLE_PROJECTIONS | Hindrance.WHOLE_MLP in foreseen(bare, bare.model_options)
+    # Its scales do not split into heads of 64.
+    assert foreseen(scaled, scaled.model_options) == Hindrance.UNSLICED_QKV | Hindrance.QUANTISED
 
 
 def _scaled(original):

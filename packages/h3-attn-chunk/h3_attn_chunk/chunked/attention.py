@@ -6,55 +6,64 @@ and with int8 weights would quantise each group's output on a scale of its own.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 from torch import Tensor
 
 from .._common import host
-from .._common.memory.limits import Span, even_spans, spans
 from .._common.model.attention import OVERRIDE_SLOT
-from ..host import blocks
-from ..planning.cuts import HeadCuts
+from .._common.model.attention_chunks import attend_in_chunks
+from .._common.model.limits import Attend, Span, even_spans, spans
+from ..host import blocks, kernels
+from ..ladder import kernel_check
+from ..ladder.parts import ATTENTION
+from ..planning.cuts import Cuts
+from ..planning.hindrances import Hindrance as H
+from ..state import count_call
 from .heads import FinishedHeads
-from .queries import foreign_kernel, foreign_override
 from .setup import BlockSetup, LazyRows
-
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # `[1, heads, rows, head_dim]` each, to `[1, rows, inner]`
 
 
 def attend(
     setup: BlockSetup, attn: Any, inputs: LazyRows, rope: Tensor, options: host.Options, finished: FinishedHeads
 ) -> None:
-    """Put the output of every head in `finished`. Each group reads `inputs` again: keeping them costs a width."""
-    x = inputs.like
-    if not foreign_override(options):  # our own override would only cut the queries once more
+    """Put the output of every head in `finished`."""
+    x, source = inputs.like, setup.parts(ATTENTION)
+    if not (chosen := kernels.chosen_override(options)):  # our own override would only cut the queries once more
         options = {key: value for key, value in options.items() if key != OVERRIDE_SLOT}
-    kernel = partial(host.attention.attend, attn, options=options)
-    rotate_ = blocks.rotation(attn, rope)
-    both = setup.cuts(x, attn, overridden=bool(foreign_kernel(options)) or host.attention.prefers_attention(attn))
-    with setup.attention_parts.hold_qkv(attn.qkv_proj, x, attn.head_dim, both.unsliced.rows) as qkv:
-        cuts = both.sliced if qkv.slices else both.unsliced
-        if qkv.whole or inputs.whole:
-            cuts = replace(both.unsliced, rows=len(x))
+    overridden = bool(chosen or host.attention.replaced_attention()) or host.attention.prefers_attention(attn)
+    cuts_for = partial(setup.cuts, x, attn, overridden=overridden)
+    met = H.WHOLE_KERNEL if kernel_check.needs_all_heads(source, attn, x, options) else H.NONE
+    met |= H.WHOLE_PROJECTIONS if inputs.whole else H.NONE
+    in_groups = len(cuts_for(met).groups) > 1
+    source = replace(source, chunk_rows=cuts_for(met | H.UNSLICED_QKV).qkv_rows)
+    holding = partial(source.hold_qkv, head_dim=attn.head_dim) if in_groups else partial(source.hold, "qkv_proj")
+    with holding(attn.qkv_proj, x) as qkv:
+        met |= H.WHOLE_PROJECTIONS if qkv.whole else H.NONE
+        cuts = cuts_for(met if qkv.slices else met | setup.findings.hindrances & H.UNSLICED_QKV)
+        input_at = cache(inputs.at) if cuts.keeps_input(len(x)) else inputs.at
+        rotate_ = blocks.rotation(attn, rope)
+
+        def kernel(q: Tensor, k: Tensor, v: Tensor, _heads: int) -> Tensor:
+            return host.attention.attend(attn, q, k, v, options)
 
         def group(first: int, last: int) -> Tensor:
             thirds = (0, attn.heads, 2 * attn.heads)
             onto = qkv.onto([((third + first) * attn.head_dim, (third + last) * attn.head_dim) for third in thirds])
             shape = last - first, attn.head_dim
-            return attend_group(x, shape, cuts, lambda span: onto(inputs.at(span)), rotate_, kernel)
+            return attend_group(x, shape, cuts, lambda span: onto(input_at(span)), rotate_, kernel)
 
         for first, last in pairwise(accumulate(cuts.groups, initial=0)):
             finished.put(group(first, last))
-    calls = sum(len(even_spans(size, cuts.heads)) for size in cuts.groups) * len(spans(len(x), cuts.queries))
-    setup.count_attention(len(x), calls)
+    count_call(setup.state, len(x), sum(cuts.kernel_calls(len(x), size) for size in cuts.groups))
 
 
 def attend_group(
     x: Tensor,
     shape: tuple[int, int],
-    cuts: HeadCuts,
+    cuts: Cuts,
     project: Callable[[Span], Sequence[Tensor]],
     rotate_: Callable[[Tensor, Tensor, Span], None],
     kernel: Attend,
@@ -63,18 +72,26 @@ def attend_group(
 
     `project` gives the group's q, k and v for a span of rows.
     """
-    # These are three buffers, so that k and v can be freed alone, and so that the stride is only this group's.
-    q, k, v = (x.new_empty(1, len(x), *shape) for _ in range(3))
-    for span in cuts.chunks(len(x)):
-        rows = slice(*span)
-        _fill([buffer[0, rows].flatten(1) for buffer in (q, k, v)], project(span))
-        rotate_(q[:, rows], k[:, rows], span)
+    chunks = cuts.qkv_chunks(len(x))
+    if len(chunks) == 1:
+        q, k, v = (part.view(1, len(x), *shape) for part in project(chunks[0]))
+    else:
+        # These are three buffers, so that k and v can be freed alone, and so that the stride is only this group's.
+        q, k, v = (x.new_empty(1, len(x), *shape) for _ in range(3))
+        for start, stop in chunks:
+            _fill([buffer[0, start:stop].flatten(1) for buffer in (q, k, v)], project((start, stop)))
+    for start, stop in spans(len(x), cuts.rotated_rows):
+        rotate_(q[:, start:stop], k[:, start:stop], (start, stop))
+
+    def answer(first: int, last: int) -> Tensor:
+        queries, keys, values = (part[:, :, first:last].transpose(1, 2) for part in (q, k, v))
+        return attend_in_chunks(kernel, queries, keys, values, cuts.heads, cuts.queries)[0]
+
+    if len(chunks) == 1 or shape[0] <= cuts.heads:
+        return answer(0, shape[0])
     for first, last in even_spans(shape[0], cuts.heads):
-        keys, values = k[:, :, first:last].transpose(1, 2), v[:, :, first:last].transpose(1, 2)
-        for start, stop in spans(len(x), cuts.queries):
-            queries = q[:, start:stop, first:last]
-            # These queries are dead once answered, so the answer takes their place.
-            queries.copy_(kernel(queries.transpose(1, 2), keys, values).unflatten(2, (-1, shape[1])))
+        # These queries are dead once answered, so the answer takes their place.
+        q[0, :, first:last].flatten(1).copy_(answer(first, last))
     return q[0].flatten(1)
 
 

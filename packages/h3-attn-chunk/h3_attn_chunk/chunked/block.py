@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._common.memory.limits import Span
+from .._common.model.limits import Span, spans
 from .._common.run.layer import BlockArgs
-from ..ladder.parts import PartSource
+from ..ladder.parts import ATTENTION, MLP, PartSource
 from .attention import attend
 from .heads import FinishedHeads, OffloadedHeads
 from .lending import chunked_adapters
@@ -21,7 +21,7 @@ class Residual(NamedTuple):
 
     modulation: Modulation
     of_chunks: Callable[[Sequence[Span]], Iterator[Tensor]]  # computes each chunk only when it is asked for
-    whole: bool
+    rows: int  # the most in a chunk
 
 
 class ChunkedBlock:
@@ -30,6 +30,7 @@ class ChunkedBlock:
     def __init__(self, setup: BlockSetup, block: Any, args: BlockArgs) -> None:
         self._setup, self._block = setup, block
         self._x: Tensor = args["img"]
+        self._cuts = setup.cuts(self._x)
         self._rope, self._options = args["rope_freqs"], args["transformer_options"]
         vectors = block.adaln_proj(args["t_emb"])
         self._first, self._second = (Modulation(args["mod_segments"], *half) for half in (vectors[:3], vectors[3:]))
@@ -38,7 +39,7 @@ class ChunkedBlock:
         attn, x = self._block.attn, self._x
         finished = self._setup.finished_heads(x, attn)
         try:
-            with self._normed("norm1", self._first, self._setup.attention_parts) as inputs:
+            with self._normed("norm1", self._first, self._setup.parts(ATTENTION)) as inputs:
                 attend(self._setup, attn, inputs, self._rope, self._options, finished)
             if isinstance(finished, OffloadedHeads):  # the MLP hides the time that the heads take to come back
                 self._add(self._projected(finished), self._fed_forward())
@@ -59,7 +60,7 @@ class ChunkedBlock:
         """Add these residuals in one sweep over the rows."""
         with ExitStack() as held:
             residuals = [held.enter_context(half) for half in halves]
-            chunks = self._setup.chunks(self._x, any(residual.whole for residual in residuals))
+            chunks = spans(len(self._x), max(residual.rows for residual in residuals))
             updates = [(residual.modulation, residual.of_chunks(chunks)) for residual in residuals]
             for start, stop in chunks:
                 for modulation, update in updates:
@@ -68,26 +69,26 @@ class ChunkedBlock:
     @contextmanager
     def _projected(self, finished: FinishedHeads) -> Iterator[Residual]:
         attn = self._block.attn
-        with self._setup.attention_parts.hold("out_proj", attn.out_proj, self._x, attn.heads * attn.head_dim) as out:
-            yield Residual(self._first, lambda chunks: map(out.call, finished.joined(chunks)), out.whole)
+        with self._setup.parts(ATTENTION).hold("out_proj", attn.out_proj, self._x, attn.heads * attn.head_dim) as out:
+            rows = out.rows_at_once(self._x, self._cuts.edge_rows)
+            yield Residual(self._first, lambda chunks: map(out.call, finished.joined(chunks)), rows)
 
     @contextmanager
     def _attended_by(self, attention: Callable[..., Tensor]) -> Iterator[Residual]:
-        with self._normed("norm1", self._first, self._setup.attention_parts) as inputs:
-            chunks = self._setup.chunks(self._x, inputs.whole)
+        with self._normed("norm1", self._first, self._setup.parts(ATTENTION)) as inputs:
+            chunks = spans(len(self._x), len(self._x) if inputs.whole else self._cuts.edge_rows)
             normed = assembled(chunks, map(inputs.at, chunks))
         with chunked_adapters(self._setup, self._block.attn):
             output = attention(normed, rope_freqs=self._rope, transformer_options=self._options)
         del normed
-        yield Residual(self._first, lambda chunks: (output[start:stop] for start, stop in chunks), whole=False)
+        yield Residual(self._first, lambda chunks: (output[start:stop] for start, stop in chunks), len(output))
 
     @contextmanager
     def _fed_forward(self) -> Iterator[Residual]:
-        source = self._setup.mlp_parts
+        source = self._setup.parts(MLP)
         with self._normed("norm2", self._second, source) as inputs, source.hold("mlp", self._block.mlp, self._x) as mlp:
-            yield Residual(
-                self._second, lambda chunks: map(mlp.call, map(inputs.at, chunks)), inputs.whole or mlp.whole
-            )
+            rows = len(self._x) if inputs.whole else mlp.rows_at_once(self._x, self._cuts.mlp_rows)
+            yield Residual(self._second, lambda chunks: map(mlp.call, map(inputs.at, chunks)), rows)
 
     @contextmanager
     def _normed(self, name: str, modulation: Modulation, source: PartSource) -> Iterator[LazyRows]:

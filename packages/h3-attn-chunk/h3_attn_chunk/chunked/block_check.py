@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._common.host.attention import replaced_attention
 from .._common.host.out_of_memory import is_out_of_memory
 from .._common.host.patches import replaced_on_class
 from .._common.model.attention import OVERRIDE_SLOT
@@ -20,8 +21,10 @@ from .._common.run.layer import BlockArgs
 from ..host import blocks
 from ..host.modules import with_parts
 from ..ladder import sample_checks
-from ..ladder.parts import Findings, PartSource
-from ..settings import LEAST_TOKENS
+from ..ladder.findings import Findings
+from ..planning.cuts import Grade
+from ..settings import LEAST_TOKENS, LOW
+from ..state import fresh
 from ..tuning import RESTATED_DB
 from .block import ChunkedBlock
 from .lending import chunked_attention
@@ -50,14 +53,15 @@ def kind_of(block: Any, x: Tensor) -> Hashable:
 
 def find_changes(setup: BlockSetup, real: Any, real_args: BlockArgs) -> Changes:
     """Only of the parts that are the host's: another pack's code is never run on the tiny weights."""
-    source, x = PartSource(Findings(), lambda _: None), real_args["img"]
-    setup = BlockSetup(replace(setup.sizes, ffn=_HIDDEN), LEAST_TOKENS, source, source, _nothing, _nothing)
+    x, spares_kernel = real_args["img"], bool(replaced_attention()) and not setup.grade.cuts_theirs
+    findings = Findings(setup.findings.reporter, trusts_override=True)
+    setup = replace(setup, grade=Grade(LOW, LEAST_TOKENS), findings=findings, state=fresh(LOW, LEAST_TOKENS))
     likes = {(like.device, like.dtype): like for like in (torch.empty(0, device="cpu"), x)}.values()
-    trials = cache(lambda: [_Trial(setup, real, real_args, like) for like in likes])
+    tiny_blocks = cache(lambda: [_TinyBlock(setup, real, real_args, like) for like in likes])
 
-    def change(name: str, foreign: bool, attempt: Callable[[_Trial], str | None]) -> str | None:
+    def change(name: str, foreign: bool, attempt: Callable[[_TinyBlock], str | None]) -> str | None:
         try:
-            found = None if foreign else next(filter(None, map(attempt, trials())), None)
+            found = None if foreign else next(filter(None, map(attempt, tiny_blocks())), None)
         except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise
@@ -65,9 +69,9 @@ def find_changes(setup: BlockSetup, real: Any, real_args: BlockArgs) -> Changes:
         return found and f"the host's {name} {found}. {UPDATE}"
 
     return Changes(
-        change("block", _has_foreign_class(real, "DiTBlock") or bool(blocks.replaced_helper()), _Trial.block),
-        change("attention", _has_foreign_class(real.attn, "Attention"), _Trial.attention),
-        change("MLP", _has_foreign_class(real.mlp, "MLP"), _Trial.mlp),
+        change("block", _has_foreign_class(real, "DiTBlock") or bool(blocks.replaced_helper()), _TinyBlock.block),
+        change("attention", _has_foreign_class(real.attn, "Attention") or spares_kernel, _TinyBlock.attention),
+        change("MLP", _has_foreign_class(real.mlp, "MLP"), _TinyBlock.mlp),
     )
 
 
@@ -75,11 +79,7 @@ def _has_foreign_class(module: Any, kind: blocks.Kind) -> bool:
     return not blocks.is_a(module, kind) or replaced_on_class(module, "forward") is not None
 
 
-def _nothing(*_: Any) -> None:
-    return None
-
-
-class _Trial:
+class _TinyBlock:
     """Each method gives how the host's part differs from what we take it for, or None."""
 
     def __init__(self, setup: BlockSetup, real: Any, real_args: BlockArgs, like: Tensor) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._common.memory.limits import Span, spans
+from .._common.model.limits import Span, spans
 from ..host.modules import RowWise
 
 

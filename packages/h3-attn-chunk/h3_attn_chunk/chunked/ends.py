@@ -10,30 +10,33 @@ import torch
 from torch import Tensor
 
 from .._common.host.patches import replaced_on_class
-from .._common.memory.limits import spans
+from .._common.model.limits import spans
 from ..host.modules import is_class_method, with_parts
 from ..ladder import obstacles
-from ..ladder.parts import PartSource
+from ..ladder.parts import EMBEDDING, FINAL_LAYER, PartSource
+from ..planning.hindrances import Hindrance as H
 from .deferred import deferred
 from .modulation import Segment, narrow
+from .setup import BlockSetup
 
 _HEADS = ("video_out", "audio_out")
 
 
-def with_chunked_ends(
-    net: Any, forward: Any, chunk: int, source: Callable[[str], PartSource], casts: ExitStack
-) -> Callable[..., Any]:
-    """The host's own `forward`, on a copy of `net` whose ends are chunked. `source` takes the name of an end."""
+def with_chunked_ends(setup: BlockSetup, net: Any, forward: Any, casts: ExitStack) -> Callable[..., Any]:
+    """The host's own `forward`, on a copy of `net` whose ends are chunked."""
+    chunk = setup.cuts().edge_rows
     if not is_class_method(net, "_forward", forward) or replaced_on_class(net, "_forward"):
-        source("embedding and final layer").note_whole("another pack has replaced the model's forward")
+        setup.findings.note(
+            H.WHOLE_ENDS, "embedding and final layer", None, "another pack has replaced the model's forward"
+        )
         return forward
     # A model for still images has no audio projection.
     parts = {
-        name: with_parts(linear, forward=partial(_embed, name, linear, chunk, source("embedding"), casts))
+        name: with_parts(linear, forward=partial(_embed, name, linear, chunk, setup.parts(EMBEDDING), casts))
         for name, linear in net.named_children()
         if name in ("video_patch_proj", "audio_patch_proj")
     }
-    layer, final = net.final_layer, source("final layer")
+    layer, final = net.final_layer, setup.parts(FINAL_LAYER)
     if obstacle := obstacles.of_final_layer(layer):
         final.note_whole(f"it {obstacle}")
     else:

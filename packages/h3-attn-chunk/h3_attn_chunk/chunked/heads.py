@@ -5,8 +5,30 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .._common.memory.limits import Span
-from .._common.memory.offload import PinnedOffload
+from .._common.model.limits import Span
+from .._common.node.report import Reporter
+from .._common.run.storage import PinnedOffload
+
+
+class PinnedPages:
+    """Pinning is slow, so the same pages serve a whole run."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._offloads: dict[torch.device, PinnedOffload] = {}
+
+    def for_values(self, like: Tensor, count: int) -> PinnedOffload:
+        if like.device in self._offloads and not self._offloads[like.device].holds(like.dtype, count):
+            self._offloads.pop(like.device).close()
+        if like.device not in self._offloads:
+            self._offloads[like.device] = offload = PinnedOffload(like.device, like.dtype, count)
+            if not offload.pinned:
+                self._reporter.warn("ComfyUI could not pin host memory, so the copies will not overlap: slower.")
+        return self._offloads[like.device]
+
+    def close(self) -> None:
+        while self._offloads:
+            self._offloads.popitem()[1].close()
 
 
 class FinishedHeads:
@@ -20,7 +42,8 @@ class FinishedHeads:
 
     def joined(self, spans: Sequence[Span]) -> Iterator[Tensor]:
         for start, stop in spans:
-            yield torch.cat([group[start:stop] for group in self._groups], dim=1)
+            parts = [group[start:stop] for group in self._groups]
+            yield parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def clear(self) -> None:
         self._groups.clear()

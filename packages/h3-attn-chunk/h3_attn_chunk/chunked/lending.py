@@ -11,10 +11,12 @@ from typing import Any
 from torch import Tensor
 
 from .._common import host
+from .._common.model.limits import spans
 from ..host import adapters
 from ..host.modules import shadowed, without_hooks
 from ..ladder.obstacles import LentForward
-from ..ladder.parts import PartSource
+from ..ladder.parts import ATTENTION, MLP, PartSource
+from ..planning.hindrances import Hindrance as H
 from .attention import attend
 from .setup import BlockSetup, LazyRows, assembled
 
@@ -25,7 +27,7 @@ def chunked_attention(setup: BlockSetup, attn: Any) -> AbstractContextManager[No
 
 
 def chunked_mlp(setup: BlockSetup, mlp: Any) -> AbstractContextManager[None]:
-    return _lent(mlp, partial(_by_rows, setup, setup.mlp_parts, "mlp", mlp))
+    return _lent(mlp, partial(_by_rows, setup, setup.parts(MLP), "mlp", mlp))
 
 
 @contextmanager
@@ -34,7 +36,7 @@ def chunked_adapters(setup: BlockSetup, attn: Any) -> Iterator[None]:
     with ExitStack() as lent:
         for name, linear in attn.named_children():
             if adapters.bypass_forwards(linear):
-                lent.enter_context(_lent(linear, partial(_by_rows, setup, setup.attention_parts, name, linear)))
+                lent.enter_context(_lent(linear, partial(_by_rows, setup, setup.parts(ATTENTION), name, linear)))
         yield
 
 
@@ -51,16 +53,15 @@ def _by_rows(
     (x,) = args
     # The module's hooks run around this call, so they must not run around each chunk too.
     with shadowed(module, forward=forward, **without_hooks()), source.hold(name, module, x) as part:
-        chunks = setup.chunks(x, part.whole)
+        chunks = spans(len(x), part.rows_at_once(x, setup.cuts(x).mlp_rows))
         return assembled(chunks, (part.call(x[start:stop]) for start, stop in chunks))
 
 
 def _attend(setup: BlockSetup, attn: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or set(kwargs) != {"rope_freqs", "transformer_options"} or kwargs["rope_freqs"] is None:
         return forward(*args, **kwargs)
-    if setup.attention_obstacle(attn, args[0], kwargs["transformer_options"]):
-        with chunked_adapters(setup, attn):
-            return forward(*args, **kwargs)
+    setup.findings.hindrances |= H.THEIR_BLOCK
+    setup.state["streamed_blocks"] += 1
     return _attention_output(setup, attn, args[0], kwargs["rope_freqs"], kwargs["transformer_options"])
 
 
@@ -68,8 +69,8 @@ def _attention_output(setup: BlockSetup, attn: Any, x: Tensor, rope: Tensor, opt
     finished = setup.finished_heads(x, attn)
     try:
         attend(setup, attn, LazyRows(x, lambda span: x[span[0] : span[1]]), rope, options, finished)
-        with setup.attention_parts.hold("out_proj", attn.out_proj, x, attn.heads * attn.head_dim) as out:
-            chunks = setup.chunks(x, out.whole)
+        with setup.parts(ATTENTION).hold("out_proj", attn.out_proj, x, attn.heads * attn.head_dim) as out:
+            chunks = spans(len(x), out.rows_at_once(x, setup.cuts(x).edge_rows))
             return assembled(chunks, map(out.call, finished.joined(chunks)))
     finally:
         finished.clear()

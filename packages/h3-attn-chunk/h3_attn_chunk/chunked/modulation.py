@@ -1,34 +1,35 @@
 """A block's shift, scale and gate, applied to a chunk of rows with the same operations as in the host's block."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from functools import cache
 
 from torch import Tensor
 
-from .._common.memory.limits import Span
+from .._common.model.limits import Span
 
 Segment = tuple[int, int, int | Tensor]  # start, stop, and the row of the modulation: one for all, or one each
 
 
-class Modulation(NamedTuple):
+class Modulation:
     """Of one half of a block. Its methods take a chunk of rows, and where that starts in the sequence."""
 
-    segments: Sequence[Segment]
-    shift: Tensor
-    scale: Tensor
-    gate: Tensor
+    def __init__(self, segments: Sequence[Segment], shift: Tensor, scale: Tensor, gate: Tensor) -> None:
+        self._segments = segments
+        self._vectors = cache(lambda dtype: (shift.to(dtype), 1.0 + scale.to(dtype), gate.to(dtype)))
 
     def modulate_(self, normed: Tensor, start: int) -> Tensor:
+        shift, factor, _ = self._vectors(normed.dtype)
         for part, row in self._parts(start, len(normed)):
-            normed[part].mul_(1.0 + self.scale[row].to(normed.dtype)).add_(self.shift[row].to(normed.dtype))
+            normed[part].mul_(factor[row]).add_(shift[row])
         return normed
 
     def add_gated_(self, x: Tensor, update: Tensor, start: int) -> None:
+        _, _, gate = self._vectors(x.dtype)
         for part, row in self._parts(start, len(x)):
-            x[part].addcmul_(update[part], self.gate[row].to(x.dtype))
+            x[part].addcmul_(update[part], gate[row])
 
     def _parts(self, start: int, count: int) -> Iterator[tuple[slice, int | Tensor]]:
-        for segment in self.segments:
+        for segment in self._segments:
             low, high = max(segment[0], start), min(segment[1], start + count)
             if low < high:
                 yield slice(low - start, high - start), narrow(segment, (low, high))[2]

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._common.host import Options
-from .._common.memory.limits import Span, spans
 from .._common.memory.sizes import UNKNOWN, Sizes
-from ..ladder.parts import PartSource
-from ..planning.cuts import Cuts, cut
-from .heads import FinishedHeads
+from .._common.model.limits import Span
+from ..ladder.findings import Findings
+from ..ladder.parts import PartSource, Place
+from ..planning.cuts import Cuts, Grade, cut
+from ..planning.hindrances import Hindrance as H
+from ..settings import ULTRA
+from ..state import State
+from .heads import FinishedHeads, OffloadedHeads, PinnedPages
 
 
 class LazyRows(NamedTuple):
@@ -22,26 +25,28 @@ class LazyRows(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockSetup:
-    sizes: Sizes
-    chunk_tokens: int
-    attention_parts: PartSource
-    mlp_parts: PartSource
-    count_attention: Callable[[int, int], None]  # is told an attention's rows, and how many kernel calls it took
-    attention_obstacle: Callable[[Any, Tensor, Options], str | None]  # why an attention must run whole in this call
-    offloaded_heads: Callable[[Tensor, int], FinishedHeads] | None = None  # from the hidden state and the inner width
+    sizes: Sizes  # with the rows of this block's input
+    grade: Grade
+    findings: Findings
+    state: State  # counts the attention calls
+    pages: PinnedPages
+    index: int | None  # None for the model's ends
 
-    def cuts(self, x: Tensor, attn: Any = None, overridden: bool = False) -> Cuts:
+    def parts(self, place: Place) -> PartSource:
+        return PartSource(self.findings, place, self.index, self.cuts().mlp_rows, self.grade.cuts_theirs)
+
+    def cuts(self, x: Tensor | None = None, attn: Any = None, met: H = H.NONE, overridden: bool = False) -> Cuts:
         """A replacement may run a block on other rows, or with another override, and its own blocks have own widths."""
-        sizes = replace(self.sizes, rows=len(x), override=(self.sizes.override or UNKNOWN) * overridden)
+        rows = self.sizes.rows if x is None else len(x)
+        sizes = replace(self.sizes, rows=rows, override=(self.sizes.override or UNKNOWN) * overridden)
         if attn is not None:
             sizes = replace(sizes, heads=attn.heads, head_dim=attn.head_dim)
-        return cut(sizes, self.chunk_tokens, self.offloaded_heads is not None)
-
-    def chunks(self, x: Tensor, whole: bool = False) -> list[Span]:
-        return spans(len(x), max(1, len(x)) if whole else self.cuts(x).rows)
+        return cut(sizes, self.grade, met | self.findings.hindrances & H.QUANTISED)
 
     def finished_heads(self, x: Tensor, attn: Any) -> FinishedHeads:
-        return self.offloaded_heads(x, attn.heads * attn.head_dim) if self.offloaded_heads else FinishedHeads()
+        if self.grade.mode != ULTRA:
+            return FinishedHeads()
+        return OffloadedHeads(self.pages.for_values(x, len(x) * attn.heads * attn.head_dim))
 
 
 def assembled(chunks: Sequence[Span], results: Iterable[Tensor]) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._common.host.layouts import Spans, gather
 from .modules import RowWise, is_class_method
+from .slicing import Spans, gather
 
 
 def bypass_forwards(module: Any) -> list[Any]:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .._common.host import layouts
+from . import slicing
 from .modules import ABSENT, shadowed, with_parts
 
 FORWARDS = ("forward", "forward_comfy_cast_weights", "_forward")  # the methods through which the host's Linear runs
@@ -129,21 +130,21 @@ def lend(module: Any, like: Tensor, fused: bool = False) -> Iterator[None]:
 def for_many_calls(linear: Any) -> Any:
     """What `cast_once` gave, but with a W4A8 weight decoded beforehand, where kitchen would decode it in each call."""
     weight = linear.weight
-    plain = layouts.layout_name(weight) == layouts.W4A8 and layouts.can_slice(weight, 1)
+    plain = layouts.layout_name(weight) == layouts.W4A8 and slicing.can_slice(weight, 1)
     if not plain or not layouts.kitchen_is_eager(weight.device) or "_forward" in vars(linear):
         return linear
-    return with_parts(linear, _forward=partial(_linear_with, layouts.decoded_w4a8(weight)))
+    return with_parts(linear, _forward=partial(_linear_with, slicing.decoded_w4a8(weight)))
 
 
-def onto_outputs(linear: Any, spans: layouts.Spans) -> Sequence[Any]:
+def onto_outputs(linear: Any, spans: slicing.Spans) -> Sequence[Any]:
     """Copies of what `cast_once` gave, whose outputs, side by side, are these spans of its own."""
 
-    def onto(weight: Tensor, spans: layouts.Spans) -> Any:
-        bias = None if linear.bias is None else layouts.gather(linear.bias, spans)
+    def onto(weight: Tensor, spans: slicing.Spans) -> Any:
+        bias = None if linear.bias is None else slicing.gather(linear.bias, spans)
         return for_many_calls(with_parts(linear, weight=weight, bias=bias, out_features=len(weight)))
 
     if layouts.layout_name(linear.weight):  # in one copy, so that the input is quantised once
-        return [onto(layouts.take_outputs(linear.weight, spans), spans)]
+        return [onto(slicing.take_outputs(linear.weight, spans), spans)]
     return [onto(linear.weight[start:stop], [(start, stop)]) for start, stop in spans]
 
 
@@ -168,7 +169,7 @@ def _cast(module: Any, like: Tensor, fused: bool) -> Iterator[dict[str, Any]]:
             lease = None
         if taken is Path.QUANTISED_KERNEL:
             weight = weight.to(dtype=like.dtype)
-        elif taken is Path.FLOAT and layouts.needs_quantised_input(weight):
+        elif taken is Path.FLOAT and slicing.needs_quantised_input(weight):
             weight = weight.dequantize()
         attributes = _resident(weight, bias) | {"comfy_cast_weights": taken is Path.FAST_FP8}
         # Without its weight functions, a quantised module would otherwise go back to quantising its input.

@@ -13,7 +13,7 @@ import torch
 from .._common.host import layouts
 from .._common.host.patches import replaced_on_class
 from .._common.model.attention import owner
-from ..host import adapters, blocks, modules, weights
+from ..host import adapters, blocks, modules, slicing, weights
 
 BLOCK_ARGUMENTS = frozenset({"img", "t_emb", "mod_segments", "rope_freqs", "transformer_options", "layout"})
 
@@ -39,7 +39,7 @@ def of_weighted(module: Any) -> str | None:
     """Why a Linear or a norm is not the host's unchanged one, in a known format. Bypass adapters are no obstacle."""
     if not weights.is_hosts(module):
         return _unknown(module)
-    if (layout := layouts.layout_name(module.weight)) not in (None, *layouts.LAYOUTS):
+    if (layout := layouts.layout_name(module.weight)) not in (None, *slicing.LAYOUTS):
         return f"has weights in {layout}, a format that we do not know"
     return _alteration(module, adapted=bool(adapters.bypass_forwards(module)))
 
@@ -60,6 +60,20 @@ def of_final_layer(layer: Any) -> str | None:
         return found
     known = list(inspect.signature(layer.forward).parameters)[:4] == ["x", "t_emb", "video_seg", "audio_seg"]
     return None if known else "takes arguments that we do not know"
+
+
+def their_code(module: Any) -> str | None:
+    """Another pack's code in `module` or in a part of it. A layer that only holds weights its own way is not that."""
+    for part in module.modules():
+        if hasattr(part, "fc2"):
+            found = of_kind(part, "MLP")
+        elif hasattr(part, "comfy_cast_weights"):
+            found = _alteration(part, adapted=bool(adapters.bypass_forwards(part)))
+        else:
+            found = _unknown(part)
+        if found:
+            return found
+    return None
 
 
 def needs_all_rows(module: Any, device: torch.device) -> str | None:

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._common.host import layouts
-from .._common.memory.limits import Span
-from ..host import adapters, weights
+from .._common.host.layouts import layout_name
+from .._common.model.limits import Span
+from ..host import adapters, slicing, weights
 from ..host.modules import RowWise, with_parts
-from ..planning.costs import Cost
+from ..planning.hindrances import Hindrance as H
 from . import obstacles, sample_checks
+from .findings import Findings
 
 Projection = Callable[[Tensor], Sequence[Tensor]]  # from rows to their q, k and v
 
@@ -30,15 +31,21 @@ class Part:
     def onto(self, spans: Sequence[Span]) -> Projection:
         return self.slices(spans) if self.slices else lambda x: _columns(self.call(x), spans)
 
+    def rows_at_once(self, x: Tensor, most: int) -> int:
+        return max(1, len(x)) if self.whole else most
 
-@dataclass
-class Findings:
-    """What a run has learnt about the model's parts."""
 
-    costs: Cost = Cost.NONE
-    wrappers: set[str] = field(default_factory=set)  # other packs' modules that ran on chunks
-    faults: dict[Any, str | None] = field(default_factory=dict)  # of each module that has been given a sample
-    sliceable: dict[Any, bool] = field(default_factory=dict)  # of each qkv projection with bypass adapters
+class Place(NamedTuple):
+    """Where in the model a part lies, and what hinders there."""
+
+    name: str
+    whole: H  # if the part needs all rows
+    theirs: H  # if it is another pack's code
+
+
+ATTENTION = Place("attention", H.WHOLE_PROJECTIONS, H.THEIR_PROJECTIONS)
+MLP = Place("MLP", H.WHOLE_MLP, H.THEIR_MLP)
+EMBEDDING, FINAL_LAYER = (Place(name, H.WHOLE_ENDS, H.THEIR_ENDS) for name in ("embedding", "final layer"))
 
 
 @dataclass(frozen=True)
@@ -46,38 +53,48 @@ class PartSource:
     """Gives the parts of one half of a block, or of one end of the model, ready for chunks."""
 
     findings: Findings
-    note_whole: Callable[[str], None]  # is told why a part needs all rows
-    chunk_rows: int = 0  # the most rows that a part will be given at once
+    place: Place
+    index: int | None  # of the block
+    chunk_rows: int  # the most rows that a part will be given at once
+    cuts_theirs: bool
+
+    def note_whole(self, why: str) -> None:
+        self.findings.note(self.place.whole, self.place.name, self.index, why)
 
     @contextmanager
     def hold(self, name: str, module: Any, like: Tensor, width: int | None = None) -> Iterator[Part]:
         """For inputs of the type and device of `like`, and of its width unless another is given."""
+        theirs = obstacles.their_code(module)
+        self.findings.hindrances |= self.place.theirs if theirs else H.NONE
         if reason := obstacles.needs_all_rows(module, like.device):
             self.note_whole(f"{name} {reason}")
             yield Part(module, whole=True)
-            return
-        self._note_weights(module, like.device)
-        with ExitStack() as casts:
-            held = _WeightCasts(like, casts)
-            call = held.of(module)
-            yield self._checked(name, module, call, held, width or like.shape[-1])
+        elif theirs and not self.cuts_theirs:
+            self.findings.note_spared(self.place.name, self.index, f"{name} {theirs}")
+            yield Part(module, whole=True)
+        else:
+            self._note_weights(module, like.device)
+            with ExitStack() as casts:
+                held = _WeightCasts(like, casts, theirs)
+                call = held.of(module)
+                yield Part(call, whole=self._fails_checks(name, module, call, held, width or like.shape[-1]))
 
     @contextmanager
-    def hold_qkv(self, linear: Any, like: Tensor, head_dim: int, unsliced_rows: int) -> Iterator[Part]:
-        """The same for the qkv projection. It is sliced by heads, or else will be given `unsliced_rows` at once."""
+    def hold_qkv(self, linear: Any, like: Tensor, head_dim: int) -> Iterator[Part]:
+        """The same for the qkv projection, which is sliced by heads where that is right."""
         forwards = adapters.bypass_forwards(linear)
         known = not obstacles.of_weighted(linear) and not obstacles.needs_all_rows(linear, like.device)
         with ExitStack() as casts:
             if known and self._adapters_slice(linear, forwards, like):
                 self._note_weights(linear, like.device)
                 cast = casts.enter_context(weights.cast_once(linear, like))
-                if layouts.can_slice(cast.weight, head_dim):
+                if slicing.can_slice(cast.weight, head_dim):
                     yield Part(cast, slices=partial(_sliced, cast, forwards, like.dtype))
                     return
                 part = Part(adapters.around(weights.for_many_calls(cast), forwards, like.dtype))
             else:
-                part = casts.enter_context(replace(self, chunk_rows=unsliced_rows).hold("qkv_proj", linear, like))
-            self.findings.costs |= Cost.UNSLICED_QKV
+                part = casts.enter_context(self.hold("qkv_proj", linear, like))
+            self.findings.hindrances |= H.UNSLICED_QKV
             yield part
 
     def _adapters_slice(self, linear: Any, forwards: Sequence[Any], like: Tensor) -> bool:
@@ -85,40 +102,42 @@ class PartSource:
             self.findings.sliceable[linear] = sample_checks.adapters_slice(linear, forwards, like)
         return not forwards or self.findings.sliceable[linear]
 
-    def _checked(self, name: str, module: Any, call: RowWise, held: "_WeightCasts", width: int) -> Part:
-        if not held.adapted and not held.foreign:
-            return Part(call)
-        faults, first_time = self.findings.faults, module not in self.findings.faults
-        # Other code may act only in some steps, so it is checked at each call. The host's adapters keep no state.
-        if first_time or (held.foreign and not faults[module]):
-            quantised = any(layouts.layout_name(parameter) for parameter in module.parameters())
+    def _fails_checks(self, name: str, module: Any, call: RowWise, held: "_WeightCasts", width: int) -> bool:
+        if not held.adapted and not held.unknown:
+            return False
+        faults, theirs = self.findings.faults, held.theirs
+        # A patch may act only in some steps, so it is checked at each call. Adapters and formats keep no state.
+        if (first_time := module not in faults) or (theirs and not faults[module]):
+            quantised = any(layout_name(parameter) for parameter in module.parameters())
             fault = sample_checks.row_fault(call, held.like, width, quantised)
-            if held.foreign and first_time and not fault:  # only once, for it costs as much as a chunk does
+            if held.unknown and first_time and not fault:  # only once, for it costs as much as a chunk does
                 rows = min(self.chunk_rows, len(held.like))
                 fault = sample_checks.chunk_fault(call, held.like, width, rows, quantised)
             faults[module] = fault
+        if theirs:
+            self.findings.note_sampled(f"{name} {theirs}", faults[module])
         if faults[module]:
-            self.note_whole(f"{name} {held.foreign or 'has a bypass adapter'}, and {faults[module]}")
-        elif held.foreign:
-            self.findings.wrappers.add(f"{name} {held.foreign}")
-        self.findings.costs |= Cost.WRAPPED if held.foreign else Cost.NONE
-        return Part(call, whole=bool(faults[module]))
+            self.note_whole(f"{name} {theirs or held.unknown or 'has a bypass adapter'}, and {faults[module]}")
+        elif held.unknown:
+            self.findings.wrappers.add(f"{name} {held.unknown}")
+        self.findings.hindrances |= H.WRAPPED if held.unknown else H.NONE
+        return bool(faults[module])
 
     def _note_weights(self, module: Any, device: torch.device) -> None:
         for part in module.modules():
             if weights.is_copied(part, device):
-                self.findings.costs |= Cost.COPIED_WEIGHTS
+                self.findings.hindrances |= H.COPIED_WEIGHTS
             if weights.merges_in_each_cast(part):
-                self.findings.costs |= Cost.MERGED_WEIGHTS
+                self.findings.hindrances |= H.MERGED_WEIGHTS
 
 
 class _WeightCasts:
     """Casts the weights in a module, and remembers what it met there."""
 
-    def __init__(self, like: Tensor, casts: ExitStack) -> None:
-        self.like, self._casts = like, casts
+    def __init__(self, like: Tensor, casts: ExitStack, theirs: str | None) -> None:
+        self.like, self._casts, self.theirs = like, casts, theirs
         self.adapted = False
-        self.foreign: str | None = None  # what is foreign about the first module that is
+        self.unknown: str | None = None  # what we do not know about the first module that is not the host's
 
     def of(self, module: Any, fused: bool = False) -> Any:
         """Something to call in the module's place. It is a copy, unless another pack's code holds on to the module."""
@@ -140,7 +159,7 @@ class _WeightCasts:
         return with_parts(mlp, fc1=self.of(mlp.fc1), fc2=self.of(mlp.fc2, fused))
 
     def _lent(self, module: Any, obstacle: str, fused: Any = None) -> Any:
-        self.foreign = self.foreign or obstacle
+        self.unknown = self.unknown or obstacle
         for part in module.modules():
             self._casts.enter_context(weights.lend(part, self.like, part is fused))
         return module

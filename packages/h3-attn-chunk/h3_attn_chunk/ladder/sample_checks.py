@@ -4,7 +4,9 @@ A check gives what is wrong as the end of a sentence about the code, or None. A 
 may round differently for another shape, and from one call to the next.
 """
 
+import gc
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
@@ -12,14 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
-from .._common.host import layouts
 from .._common.host.out_of_memory import is_out_of_memory
 from .._common.model.fidelity import decibels
-from ..host import adapters
+from ..host import adapters, slicing
 from ..host.modules import RowWise
 from ..tuning import CHECK_ROWS, NOISE_MARGIN_DB, ROUNDING_DB
-from . import their_state
 
 REFUSES, KEEPS = "fails on a sample", "keeps something from one call to the next"
 NOT_BY_ROWS, NOT_BY_HEADS = "does not work row by row", "does not work head by head"
@@ -33,6 +34,8 @@ _BY_INDICES = frozenset(
     for home, ending in ((torch, ""), (Tensor, ""), (Tensor, "_"))
     if hasattr(home, name + ending)
 )
+_FROM_THE_FIRST = {Tensor.to, Tensor.type_as}  # these take only a type from their other argument
+_FROM_NONE = {Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor}
 
 
 def row_fault(call: RowWise, like: Tensor, width: int, quantised: bool = False) -> str | None:
@@ -45,7 +48,7 @@ def row_fault(call: RowWise, like: Tensor, width: int, quantised: bool = False) 
     def answer(rows: Tensor, run: RowWise) -> Tensor:
         return _middle(run(rows), len(rows))
 
-    return _fault(call, like.device, lambda: _dependence(call, sample, answer, 0, quantised, NOT_BY_ROWS))
+    return _fault(like.device, lambda: _dependence(call, sample, answer, 0, quantised, NOT_BY_ROWS))
 
 
 def chunk_fault(call: RowWise, like: Tensor, width: int, rows: int, quantised: bool = False) -> str | None:
@@ -56,13 +59,13 @@ def chunk_fault(call: RowWise, like: Tensor, width: int, rows: int, quantised: b
         found = _middle(call(_among(kept, _drawn(like, _QUIET, 1, width).expand(rows - CHECK_ROWS, -1))), rows)
         return None if agree(call(kept), found, quantised) else NOT_BY_ROWS
 
-    return _fault(call, like.device, check) if rows > 2 * CHECK_ROWS else None
+    return _fault(like.device, check) if rows > 2 * CHECK_ROWS else None
 
 
 def head_fault(
-    code: Any, attend: Callable[[Tensor, Tensor, Tensor], Tensor], like: Tensor, head_dim: int, heads: int, rows: int
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor], like: Tensor, head_dim: int, heads: int, rows: int
 ) -> str | None:
-    """Whether a head's attention depends on another head, or on an earlier call. `attend` calls the pack's `code`."""
+    """Whether a head's attention depends on another head, or on an earlier call."""
     kept = max(1, heads // 2)  # the last ones, which have other places when they are alone
 
     def sample(neighbours: int) -> Tensor:
@@ -77,7 +80,7 @@ def head_fault(
         return attend(*qkv.transpose(2, 3))
 
     short = 2 if rows < len(like) else None
-    return _fault(code, like.device, lambda: _dependence(call, sample, answer, short, False, NOT_BY_HEADS))
+    return _fault(like.device, lambda: _dependence(call, sample, answer, short, False, NOT_BY_HEADS))
 
 
 def adapters_slice(linear: Any, forwards: Sequence[Any], like: Tensor) -> bool:
@@ -89,11 +92,11 @@ def adapters_slice(linear: Any, forwards: Sequence[Any], like: Tensor) -> bool:
     def check() -> str | None:
         x = _drawn(like, 0, CHECK_ROWS, linear.in_features)
         whole = adapters.around(lambda rows: rows[:, :1] * ramp, forwards, like.dtype)(x.clone())
-        sliced = adapters.around(lambda rows: rows[:, :1] * layouts.gather(ramp, spans), forwards, like.dtype, spans)
-        same = agree(layouts.gather(whole, spans, 1), sliced(x))
+        sliced = adapters.around(lambda rows: rows[:, :1] * slicing.gather(ramp, spans), forwards, like.dtype, spans)
+        same = agree(slicing.gather(whole, spans, 1), sliced(x))
         return row_fault(sliced, like, x.shape[1]) if same else "mixes its outputs"
 
-    return adapters.may_slice(forwards) and not _fault(None, like.device, check)
+    return adapters.may_slice(forwards) and not _fault(like.device, check)
 
 
 def agree(expected: Tensor, found: Tensor, quantised: bool = False) -> bool:
@@ -115,7 +118,7 @@ def _dependence(
     `short_dimension` is that of the rows, if the sample has fewer than the clip.
     """
     first = sample(_QUIET)
-    followed = their_state.Descendants(first)
+    followed = _Descendants(first)
 
     def watched(given: Tensor) -> Tensor:
         with followed, _NoRowPicks(0 if short_dimension is None else given.shape[short_dimension]):
@@ -168,21 +171,38 @@ class _NoRowPicks(TorchFunctionMode):
         return item.dtype == torch.bool if isinstance(item, Tensor) else isinstance(item, slice) and item in self._all
 
 
-def _fault(code: Any, device: torch.device, check: Callable[[], str | None]) -> str | None:
-    """Code that fails is left as it was found, for it will now run as in a stock run."""
-    put_back = their_state.remember(code)
+class _Descendants(TorchFunctionMode):
+    """Follows the tensors that are computed from a sample, without keeping any alive."""
+
+    def __init__(self, sample: Tensor) -> None:
+        super().__init__()
+        self._alive = weakref.WeakValueDictionary({id(sample): sample})
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        sources = () if func in _FROM_NONE else args[:1] if func in _FROM_THE_FIRST else (args, kwargs)
+        if any(id(source) in self._alive for source in tree_leaves(sources)):
+            self._alive.update({id(each): each for each in tree_leaves(result) if isinstance(each, Tensor)})
+        return result
+
+    def are_kept(self) -> bool:
+        """Ask when the sample and its result have been dropped."""
+        if self._alive:
+            gc.collect()
+        return bool(self._alive)
+
+
+def _fault(device: torch.device, check: Callable[[], str | None]) -> str | None:
     try:
         # Code that draws noise must find the generators as it would in a stock run.
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            fault = check()
+            return check()
     except (RuntimeError, ValueError, TypeError, LookupError, ArithmeticError, AssertionError) as error:
         if is_out_of_memory(error):
-            put_back()
             raise
-        fault = REFUSES
-    if fault:
-        put_back()
-    return fault
+        return REFUSES
 
 
 def _among(kept: Tensor, others: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Numbers only: how a block is cut, the memory that each mode then takes, and what to try when it runs out."""
+"""Before a run: the ways in which a block can be cut, and the memory that each of them takes."""

@@ -1,70 +1,135 @@
 """How a block is cut into chunks of rows and groups of heads. The memory formula uses the same cuts as the run."""
 
 from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import count
+from typing import NamedTuple
 
 from .. import tuning
-from .._common.memory.limits import ANY_KERNEL, OFFSET_LIMIT, SAGE3_SCORES, TILE, Span, even_spans, padded, spans
-from .._common.memory.projection import is_eager
 from .._common.memory.sizes import Sizes
+from .._common.model.limits import ANY_KERNEL, OFFSET_LIMIT, SAGE3_SCORES, TILE, Span, even_spans, padded, spans
+from ..settings import LOW, ULTRA
+from .hindrances import Hindrance as H
+
+AS_THE_MODE_SAYS = 0  # of `Grade.groups`
 
 
-@dataclass(frozen=True)
-class HeadCuts:
-    rows: int  # the most rows in a chunk of the qkv projection
-    groups: tuple[int, ...]  # heads whose q, k and v exist at one time
-    heads: int  # the most heads in one attention call
-    queries: int  # the most queries in one attention call
+class Grade(NamedTuple):
+    """How far a run cuts, whatever the sizes of a block and the hindrances in it."""
 
-    def chunks(self, count: int) -> list[Span]:
-        """A chunk of less than a tile has no rows to spare for a very short last one, so those are all of one size."""
-        return spans(count, self.rows) if self.rows >= TILE else even_spans(count, self.rows)
+    mode: str
+    chunk_tokens: int
+    groups: int = AS_THE_MODE_SAYS  # of heads, where there is room for fewer cuts than the mode's. 1 is no cut.
+    cuts_theirs: bool = False  # whether other packs' code is cut too
+
+    @property
+    def chunks_blocks(self) -> bool:
+        return self.mode in (LOW, ULTRA)
 
 
 @dataclass(frozen=True)
 class Cuts:
-    rows: int  # the most rows in a chunk of the norms, the output projection, the MLP and the model's ends
-    sliced: HeadCuts  # where the qkv projection can give some of its outputs alone
-    unsliced: HeadCuts  # where it gives all of them
+    """Each count of rows is the most in one chunk."""
+
+    mlp_rows: int
+    edge_rows: int  # of the output projection, and of the model's ends
+    qkv_rows: int
+    rotated_rows: int
+    groups: tuple[int, ...]  # heads whose q, k and v exist at one time
+    heads: int  # the most in one attention call
+    queries: int  # the most in one attention call
+
+    def qkv_chunks(self, rows: int) -> list[Span]:
+        """A chunk of less than a tile has no rows to spare for a very short last one, so those are all of one size."""
+        return spans(rows, self.qkv_rows) if self.qkv_rows >= TILE else even_spans(rows, self.qkv_rows)
+
+    def keeps_input(self, rows: int) -> bool:
+        """Whether the normalised input is kept for all groups. That costs a width, and saves computing it for each."""
+        return self.qkv_rows >= rows and len(self.groups) > 1
+
+    def kernel_calls(self, rows: int, group: int) -> int:
+        return -(-group // self.heads) * -(-rows // self.queries)
 
 
-def cut(s: Sizes, chunk_tokens: int, offloads: bool) -> Cuts:
-    """`offloads` says that finished heads leave the device."""
-    share = tuning.OFFLOADED_CHUNK_SHARE if offloads else tuning.CHUNK_SHARE
-    share = tuning.EAGER_INT8_CHUNK_SHARE if s.int8 and is_eager(s) else share
-    addressable = _tiles((OFFSET_LIMIT - 1) // max(3 * s.inner, 2 * s.ffn))
-    rows = min(chunk_tokens, max(_tiles(s.rows // share), tuning.LEAST_CHUNK), addressable)
-    unsliced_rows = min(rows, max(_tiles(s.rows // tuning.UNSLICED_CHUNK_SHARE), tuning.LEAST_UNSLICED_CHUNK))
+@lru_cache(maxsize=256)  # every block of a run asks the same
+def cut(s: Sizes, grade: Grade, hindrances: H = H.NONE) -> Cuts:
+    """`hindrances` are those in force."""
+    rows, roomy = max(s.rows, 1), grade.groups != AS_THE_MODE_SAYS
+    mlp_rows = min(grade.chunk_tokens, _tiles((OFFSET_LIMIT - 1) // max(3 * s.inner, 2 * s.ffn)))
+    if not roomy:
+        share = tuning.OFFLOADED_CHUNK_SHARE if grade.mode == ULTRA else tuning.CHUNK_SHARE
+        share = tuning.EAGER_CHUNK_SHARE if s.eager and H.QUANTISED in hindrances else share
+        mlp_rows = min(mlp_rows, max(_tiles(rows // share), tuning.LEAST_CHUNK))
+    most_heads, queries = _largest_call(s, grade.chunk_tokens)
+    largest_buffer = max(1, (OFFSET_LIMIT - 1) // (padded(rows) * s.head_dim))  # in heads
+    # Beside a kernel that gets all heads, a plain projection on all rows is not the peak.
+    plain = not (s.bypassed or s.eager or H.UNSLICED_QKV in hindrances)
+    uncut = not s.overflows and (grade.groups == 1 or (H.WHOLE_KERNEL in hindrances and plain))
 
-    largest_group = max(1, (OFFSET_LIMIT - 1) // (padded(max(s.rows, 1)) * s.head_dim))
+    if uncut or H.WHOLE_PROJECTIONS in hindrances:
+        qkv_rows, groups, heads = rows, (s.heads,), most_heads
+    elif hindrances & (H.UNSLICED_QKV | H.WHOLE_KERNEL):
+        # All heads exist at once, so what is left to save is the size of a chunk and of a call.
+        lean = min(mlp_rows, max(_tiles(rows // tuning.UNSLICED_CHUNK_SHARE), tuning.LEAST_UNSLICED_CHUNK))
+        qkv_rows = lean if H.UNSLICED_QKV in hindrances else min(mlp_rows, _lean_chunk(rows))
+        groups = tuple(last - first for first, last in even_spans(s.heads, largest_buffer))
+        heads = max(1, min(most_heads, s.heads // tuning.UNSLICED_HEAD_SHARE))
+    elif roomy:
+        largest = max(1, min(largest_buffer // 3, s.heads if s.scores else most_heads))
+        qkv_rows, heads = rows, most_heads
+        groups = _shrinking(s.heads, _least_room(s.heads, grade.groups), 4, largest)
+    else:
+        qkv_rows, (groups, heads) = mlp_rows, _lean_groups(s, grade, largest_buffer, most_heads)
+
+    if uncut or H.WHOLE_KERNEL in hindrances:
+        heads, queries = s.heads, rows
+    rotated_rows = min(mlp_rows, qkv_rows) if s.eager else rows  # the fused kernel needs no workspace
+    return Cuts(mlp_rows, rows if uncut else mlp_rows, qkv_rows, rotated_rows, groups, heads, queries)
+
+
+def _lean_groups(s: Sizes, grade: Grade, largest: int, most_heads: int) -> tuple[tuple[int, ...], int]:
+    """The groups of a mode's own cuts, and the most heads in one call."""
+    usual = max(2, int(s.heads * tuning.SPARE_HEADS))
     # A small chunk_tokens asks for less memory, and so for smaller groups too.
-    spare = max(2, min(3 * s.heads * chunk_tokens // (2 * max(s.rows, 1)), int(s.heads * tuning.SPARE_HEADS)))
+    spare = max(2, min(3 * s.heads * grade.chunk_tokens // (2 * max(s.rows, 1)), usual))
+    heads = min(spare // 2, most_heads)
+    if grade.mode == ULTRA:
+        size = min(largest, max(1, s.heads // tuning.OFFLOADED_GROUPS))
+        return tuple(min(size, s.heads - done) for done in range(0, s.heads, size)), heads
+    groups = _shrinking(s.heads, s.heads + spare, 3, largest)
+    # A kernel that another node chose may be a sparse one, which leaves the card idle on a few heads.
+    wider = range(heads, min(usual // 2, most_heads) + 1) if s.override else ()
+    return groups, next((n for n in wider if sum(-(-size // n) for size in groups) <= tuning.MOST_CALLS), heads)
+
+
+def _shrinking(heads: int, room: int, tensors: int, largest: int) -> tuple[int, ...]:
+    """Groups that hold so many `tensors` each. Their outputs pile up within `room` heads, so later ones are smaller."""
     groups: list[int] = []
-    while (done := sum(groups)) < s.heads:
-        # A group needs three times its output. Outputs that stay on the device pile up, so later groups are smaller.
-        size = max(1, s.heads // tuning.OFFLOADED_GROUPS) if offloads else (s.heads + spare - done) // 3
-        groups.append(min(size, largest_group, s.heads - done))
-    fewest_groups = tuple(last - first for first, last in even_spans(s.heads, largest_group))
-
-    heads, queries = _attention_call(s, chunk_tokens, spare // 2)
-    unsliced_heads = max(1, min(heads, s.heads // tuning.UNSLICED_HEAD_SHARE))
-    return Cuts(
-        rows,
-        HeadCuts(rows, tuple(groups), heads, queries),
-        HeadCuts(unsliced_rows, fewest_groups, unsliced_heads, queries),
-    )
+    while (done := sum(groups)) < heads:
+        groups.append(max(1, min((room - done) // tensors, largest, heads - done)))
+    return tuple(groups)
 
 
-def _attention_call(s: Sizes, chunk_tokens: int, most_heads: int) -> tuple[int, int]:
+@cache
+def _least_room(heads: int, groups: int) -> int:
+    """In which so many groups cover the heads, each with its q, k, v and output."""
+    return next(room for room in count(heads) if len(_shrinking(heads, room, 4, heads)) <= groups)
+
+
+def _largest_call(s: Sizes, chunk_tokens: int) -> tuple[int, int]:
     """The most heads, and the most queries."""
     rows = max(s.rows, 1)
-    if s.override:  # another pack's kernel may be sparse or windowed, and need all queries in their places
+    if s.override:  # another node's kernel may be sparse or windowed, and need all queries in their places
         queries = rows
     elif s.scores:
         queries = min(chunk_tokens, max(TILE, _tiles(s.hidden // tuning.SCORE_QUERY_SHARE)))
     else:  # a fused kernel gains nothing from fewer queries, and an int8 one would quantise K and V for each chunk
         queries = min(rows, max(tuning.LEAST_CHUNK, _tiles(SAGE3_SCORES // padded(rows))))
-    heads = min(most_heads, ANY_KERNEL.most_heads(queries, rows, s.head_dim))
-    return 1 if s.scores else max(1, heads), queries
+    return 1 if s.scores else max(1, ANY_KERNEL.most_heads(queries, rows, s.head_dim)), queries
+
+
+def _lean_chunk(rows: int) -> int:
+    return max(_tiles(rows // tuning.CHUNK_SHARE), tuning.LEAST_CHUNK)
 
 
 def _tiles(rows: int) -> int:

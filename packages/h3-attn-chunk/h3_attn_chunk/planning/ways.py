@@ -1,42 +1,48 @@
 """What the pack declares: each way in which it may run a model, with its memory. The run's one plan picks from them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from .. import tuning
 from .._common.host.attention import will_prefer_attention
 from .._common.memory.sizes import FUSED, Sizes
+from .._common.model.limits import padded
 from .._common.run.declarations import Way, Ways
 from ..settings import AUTO, LEAST_TOKENS, LOW, MODES, NORMAL, ULTRA, Settings
-from . import costs
-from .costs import Cost
-from .peak import peak_bytes
+from .cuts import Grade, cut
+from .hindrances import THEIRS, foreseen, in_force
+from .hindrances import Hindrance as H
+from .peak import lasting_bytes, peak_bytes
 
 
-def ways_to_run(settings: Settings, *, model: Any, **_: Any) -> Ways:
-    return partial(_declared_ways, settings, costs.of_weights(model), will_prefer_attention(model))
+def ways_to_run(settings: Settings, *, model: Any, model_options: dict[str, Any], **_: Any) -> Ways:
+    return partial(_ways, settings, foreseen(model, model_options), will_prefer_attention(model))
 
 
-def as_run(sizes: Sizes, model: Any) -> Sizes:
-    """The sizes for the kernel that the blocks will call."""
-    return _with_kernel(sizes, will_prefer_attention(model))
+def with_kernel(sizes: Sizes, preferred: bool) -> Sizes:
+    """A kernel that the checkpoint prefers is a fused one, and may be sparse. Like an override, it gets all queries."""
+    return replace(sizes, override=FUSED) if preferred and not sizes.override else sizes
 
 
-def ways(settings: Settings, sizes: Sizes, known: Cost = Cost.NONE) -> list[Way]:
-    """The requested mode, or for `auto` all that it may take, from the fastest to the one that needs least."""
-    if settings.mode != AUTO:
-        return [_way(sizes, _on_device(settings.mode, sizes), settings.chunk_tokens, known)]
-    modes = dict.fromkeys(_on_device(mode, sizes) for mode in MODES[MODES.index(settings.ceiling) :])
-    found: list[Way] = []
-    for mode in modes:
-        if mode == NORMAL and sizes.overflows:
-            continue
-        for tokens in [settings.chunk_tokens] if mode == NORMAL else halvings(settings.chunk_tokens):
-            way = _way(sizes, mode, tokens, known)
-            if not found or way["peak_bytes"] <= tuning.WORTHWHILE_SHARE * found[-1]["peak_bytes"]:
-                found.append(way)
-    return found
+def grade_of(way: Way) -> Grade:
+    return Grade(way["mode"], way["chunk_tokens"], way["cuts"], way["last_resort"])
+
+
+@lru_cache(maxsize=256)
+def grades(settings: Settings, s: Sizes, found: H = H.NONE) -> dict[Grade, int]:
+    """All that a run may take, with their peaks, from the fewest cuts to the most. Each chunked one needs less."""
+    peaks: dict[Grade, int] = {}
+    least = float("inf")
+    # Past the kernels' limits, their projections would spoil the clip on all rows.
+    spoils = s.overflows and found & (H.THEIR_PROJECTIONS | H.THEIR_MLP)
+    for cuts_theirs in (True,) if spoils else (False, True) if found & THEIRS else (False,):
+        for grade in _candidates(settings, s):
+            grade = grade._replace(cuts_theirs=cuts_theirs and grade.chunks_blocks)
+            if (peak := peak_bytes(s, grade, found)) <= tuning.WORTHWHILE_SHARE * least:
+                peaks[grade], least = peak, peak if grade.chunks_blocks else least
+    return peaks
 
 
 def halvings(tokens: int) -> list[int]:
@@ -44,34 +50,54 @@ def halvings(tokens: int) -> list[int]:
     return [tokens, *(2**power for power in range(15, 0, -1) if LEAST_TOKENS <= 2**power < tokens)]
 
 
-def leaner_way(settings: Settings, sizes: Sizes, known: Cost, mode: str, chunk_tokens: int) -> Way | None:
-    """What `auto` takes next, when a model call has run out of memory in `mode`."""
-    chunked = ways(replace(settings, ceiling=ULTRA if mode == ULTRA else LOW), sizes, known)
-    if mode not in (LOW, ULTRA):  # chunks need less, even where another pack's patch makes the formula doubt it
-        return chunked[0]
-    worthwhile = tuning.WORTHWHILE_SHARE * peak_bytes(sizes, mode, chunk_tokens, known)
-    return next((way for way in chunked if way["peak_bytes"] <= worthwhile), None)
+def _candidates(settings: Settings, s: Sizes) -> Iterator[Grade]:
+    tokens = settings.chunk_tokens
+    if settings.mode != AUTO:
+        yield Grade(_on_device(settings.mode, s), tokens)
+        return
+    if settings.ceiling == NORMAL:
+        if not s.overflows:
+            # Splitting the queries costs time, and saves memory only where the kernel builds their scores.
+            splits = s.scores or settings.on_guider or settings.asks_for_small_parts
+            yield Grade(NORMAL, tokens) if splits else Grade(NORMAL, tokens, groups=1)
+        for groups, some_parts in tuning.PARTS_BY_GROUPS.items():
+            for parts in some_parts:
+                rows = max(padded(-(-s.rows // parts)), tuning.LEAST_CHUNK)
+                yield Grade(LOW, min(rows, tokens) if settings.asks_for_small_parts else rows, groups)
+    for mode in dict.fromkeys(_on_device(mode, s) for mode in MODES[max(1, MODES.index(settings.ceiling)) :]):
+        yield from (Grade(mode, fewer) for fewer in halvings(tokens))
 
 
-def _declared_ways(settings: Settings, known: Cost, own_kernel: bool, **sizes: Any) -> list[Way]:
-    return ways(settings, _with_kernel(Sizes.known(**sizes), own_kernel), known)
-
-
-def _with_kernel(sizes: Sizes, own_kernel: bool) -> Sizes:
-    """A kernel that the checkpoint prefers is a fused one, and may be sparse. Like an override, it gets all queries."""
-    return replace(sizes, override=FUSED) if own_kernel and not sizes.override else sizes
-
-
-def _on_device(mode: str, sizes: Sizes) -> str:
+def _on_device(mode: str, s: Sizes) -> str:
     """A model on the CPU has nowhere to offload to."""
-    return LOW if mode == ULTRA and sizes.on_cpu else mode
+    return LOW if mode == ULTRA and s.on_cpu else mode
 
 
-def _way(sizes: Sizes, mode: str, chunk_tokens: int, known: Cost) -> Way:
-    return Way(
-        mode=mode,
-        chunk_tokens=chunk_tokens,
-        peak_bytes=peak_bytes(sizes, mode, chunk_tokens, known),
-        host_bytes=sizes.rows * sizes.inner * sizes.itemsize * (mode == ULTRA),
-        uncounted=[],  # the plan itself names other packs' patches and unknown formats
-    )
+def _ways(settings: Settings, found: H, preferred_kernel: bool, *, sizes: Sizes, **_: Any) -> list[Way]:
+    s = with_kernel(sizes, preferred_kernel)
+    return [
+        Way(
+            mode=grade.mode,
+            chunk_tokens=grade.chunk_tokens,
+            cuts=grade.groups,
+            chunked=grade.chunks_blocks,
+            last_resort=grade.cuts_theirs,
+            peak_bytes=peak,
+            lasting_bytes=lasting_bytes(s, grade, found),
+            host_bytes=s.rows * s.inner * s.itemsize * (grade.mode == ULTRA),
+            extra_bytes=_extra_traffic(s, grade, found) if grade.chunks_blocks else 0,
+        )
+        for grade, peak in grades(settings, s, found).items()
+    ]
+
+
+def _extra_traffic(s: Sizes, grade: Grade, found: H) -> int:
+    """The bytes that a chunked block reads and writes beyond those of a stock one."""
+    cuts, all_heads = cut(s, grade, in_force(s, found, grade.cuts_theirs)), s.rows * s.inner * s.itemsize
+    chunked, more_groups = cuts.qkv_rows < s.rows, len(cuts.groups) - 1
+    # Each further group has its input quantised again. Unless that is kept, it is normalised, scaled and shifted too.
+    inputs = more_groups * (8 if chunked else 2) * s.width_bytes
+    # Chunks are copied into q, k and v, the answers of several calls into one tensor, and the groups side by side.
+    copies = 3 * chunked + (cuts.kernel_calls(s.rows, cuts.groups[0]) > 1) + bool(more_groups)
+    copies += tuning.BUS_SLOWNESS * (grade.mode == ULTRA)
+    return inputs + 2 * copies * all_heads
