@@ -34,7 +34,7 @@ def test_a_server_that_dies_in_the_middle_of_a_write_goes_on_to_the_same_clip(tm
         server.start()
         resumed = server.run(in_two_passes(resumable=True))
         assert saved_clip(server, resumed).equals(clip)
-        assert re.search(r"All of the 12 steps were kept.*Resumed at step 3 of 4", resumed.texts["resume"], re.DOTALL)
+        assert re.search(r"All 12 steps were kept.*Resumed at step 3 of 4", resumed.texts["resume"], re.DOTALL)
         assert not list(folder.glob("*.part"))
 
         name = next(folder.iterdir()).name

@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import stat
+import time
 import uuid
 from dataclasses import replace
 from types import SimpleNamespace
@@ -15,9 +16,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from h3_kit import foreign, host, miniature, summaries, weights
+from h3_kit.resuming import resuming
 from h3_kit.sampling import Shape, blocks_run, keyframes, references, sample, sample_counted
 from h3_kit.survival import JOBS, SHORT, Survives
-from h3_kit.workflows.usual import node
 
 JOB = replace(SHORT, steps=6)
 
@@ -31,26 +32,7 @@ def folder(tmp_path, monkeypatch):
     import folder_paths
 
     monkeypatch.setattr(folder_paths, "user_directory", str(tmp_path))
-    monkeypatch.setitem(folder_paths.folder_names_and_paths, "miniatures", ([miniature.WEIGHTS], {".safetensors"}))
     return tmp_path / "__h3_resume"
-
-
-def resuming(model, job_name="job", **settings):
-    """With H3 Resume. Each run is a new prompt of the same graph: `test_resume_jobs.py` has the host make those."""
-    from comfy_execution.graph import DynamicPrompt
-    from comfy_execution.progress import reset_progress_state
-    from comfy_execution.utils import CurrentNodeContext
-
-    def as_a_prompt(executor, *args, **kwargs):
-        graph = {"sampler": node("KSampler", job_name=job_name, checkpoint=miniature.checkpoint().name, seed=7)}
-        reset_progress_state("prompt", DynamicPrompt(graph))
-        with CurrentNodeContext("prompt", "sampler"):
-            return executor(*args, **kwargs)
-
-    patched = host.pack_node("h3-cache", "H3PacksResume").execute(model, **settings).result[0]
-    wrappers = patched.model_options["transformer_options"]["wrappers"]
-    wrappers["outer_sample"] = {"as a prompt": [as_a_prompt], **wrappers["outer_sample"]}
-    return patched
 
 
 def stopped(model, job, evaluations):
@@ -230,7 +212,7 @@ def test_the_summary_tells_each_stage(model, folder, shown):
         assert (facts[-1]["resumed_from_step"], facts[-1]["reused_evaluations"]) == (5, 4)
         assert facts[-1]["kept_bytes"] == sum(path.stat().st_size for path in folder.iterdir())
         sample(resuming(model), JOB)
-        assert "All of the 6 steps were kept from an earlier run" in shown[-1]
+        assert "All 6 steps were kept from an earlier run" in shown[-1]
         assert facts[-1]["seconds_saved"] > facts[-3]["seconds_saved"] > 0
     assert folder.name in shown[-1]
     assert str(folder.parent) not in "".join(shown)
@@ -379,6 +361,20 @@ def test_the_runs_used_longest_ago_go_first_and_nothing_else_ever(model, folder,
     sample(resuming(model, keep_gib=0), job)
     assert set(folder.iterdir()) == not_ours
     assert (len(not_ours), (tmp_path / "outside").stat().st_size) == (3, 2**20)
+
+
+def test_what_another_comfyui_writes_meanwhile_counts_towards_the_limit(model, folder):
+    theirs, limit, totals = folder / f"{'c' * 64}.0.safetensors", 2**20, []
+
+    def on_step(step):
+        totals.append(sum(path.stat().st_size for path in folder.iterdir()))
+        if step == 1:
+            time.sleep(0.02)  # a tick of the file system's clock
+            theirs.write_bytes(bytes(limit - totals[-1]))
+
+    sample(resuming(model, keep_gib=limit / 2**30), JOB, on_step)
+    assert max(totals) <= limit
+    assert (theirs.exists(), len(call_files(folder))) == (False, JOB.steps)
 
 
 def test_a_run_larger_than_the_limit_keeps_its_first_steps(model, folder, shown):

@@ -50,6 +50,8 @@ class Store:
     def __init__(self, folder: Path, limit_bytes: int, key: str) -> None:
         self._folder, self._limit, self._key = folder, limit_bytes, key
         self.problem: str | None = None  # why something could not be kept
+        # To list thousands of files would cost a short clip 1% of each step, so the room that was found is remembered.
+        self._spare_bytes, self._last_change = 0, 0
 
     def calls(self) -> list[int]:
         """The numbers of this job's calls that have a file, be it sound or not."""
@@ -77,8 +79,11 @@ class Store:
         checksum = digest(path.name, record, kept.tensors)
         data = save(kept.tensors, {"format": FORMAT, "record": record, "checksum": checksum})
         try:
-            if not (problem := self.make_room(len(data)) or self._disk_is_full(len(data))):
+            has_room = len(data) <= self._spare_bytes and self._changed_at() == self._last_change
+            problem = (None if has_room else self.make_room(len(data))) or self._disk_is_full(len(data))
+            if not problem:
                 self._write_atomically(path, data)
+                self._spare_bytes, self._last_change = self._spare_bytes - len(data), self._changed_at()
         except OSError:
             problem = UNWRITABLE
         self.problem = self.problem or problem
@@ -91,7 +96,8 @@ class Store:
                 _delete(self._path(number))
 
     def sweep(self) -> None:
-        """Delete what a crash left half written of this job."""
+        """Delete what a crash left half written of this job, and what two writers at once put over the limit."""
+        self.make_room(0)
         for file in self._jobs().get(self._key, ()):
             if file.part is None:
                 _delete(file.path)
@@ -117,9 +123,14 @@ class Store:
         for files in others.values():
             if excess > 0:
                 excess -= sum(file.size for file in files if _delete(file.path))
+        self._spare_bytes = wanted * fits - excess
         if not fits:
             return OVER_LIMIT
         return UNWRITABLE if excess > 0 else None
+
+    def _changed_at(self) -> int:
+        """When a file last came or went, be it another ComfyUI's."""
+        return self._folder.stat().st_mtime_ns if self._folder.exists() else 0
 
     def _disk_is_full(self, wanted: int) -> str | None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -62,8 +62,8 @@ class Summary:
         if "resumed_from_step" in facts:
             lines.append(f"Resumed at step {facts['resumed_from_step']} of {self.steps}, which saved {saved}.")
         elif progress.reused and moment == "finished":
-            which = "Most" if progress.new else "All"
-            lines.append(f"{which} of the {self.steps} steps were kept from an earlier run, which saved {saved}.")
+            which = "Some of the" if progress.new else "All"
+            lines.append(f"{which} {self.steps} steps were kept from an earlier run, which saved {saved}.")
         if lines:
             return lines
         if moment == "running":
