@@ -309,6 +309,20 @@ def test_beside_the_hosts_easycache_one_failure_anywhere_gives_the_same_clip(car
     assert len(failures.places) > 5
 
 
+def test_a_wrapper_that_another_pack_adds_within_the_run_sees_each_call_once(card):
+    seen, failures = [], Failures(card, lambda call, _: call == 1)
+
+    def add_late(executor, guider, sigmas, extra_args, *rest):
+        wrappers = extra_args["model_options"]["transformer_options"]["wrappers"]["diffusion_model"]
+        wrappers["late"] = [lambda inner, *arguments, **keywords: seen.append(1) or inner(*arguments, **keywords)]
+        return executor(guider, sigmas, extra_args, *rest)
+
+    model = fit(failures.on(small()))
+    model.add_wrapper_with_key("sampler_sample", "late", add_late)
+    sample(model, SHORT)
+    assert (len(seen), failures.calls) == (SHORT.steps, SHORT.steps + 1)
+
+
 class FirstAllocations:
     """Refuses the first allocation of each line, in the files that `chosen` picks."""
 

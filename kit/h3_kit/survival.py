@@ -13,6 +13,8 @@ from weakref import WeakKeyDictionary
 import pytest
 import torch
 
+from h3_common.run.declarations import LAYERS_KEY
+
 from . import foreign, memory, miniature, prefetch, weights
 from .sampling import Clip, Job, Shape, drawn, keyframes, references, sample, sigmas
 
@@ -212,7 +214,7 @@ class Survives:
 
         def append_wrapper(executor: Any, guider: Any, run_sigmas: Any, extra_args: Any, *args: Any) -> Any:
             wrappers = extra_args["model_options"]["transformer_options"]["wrappers"]
-            wrappers.setdefault("diffusion_model", {})["later host"] = [interpose]
+            wrappers.setdefault("diffusion_model", {}).setdefault(LAYERS_KEY, []).append(interpose)  # inside the loop
             return executor(guider, run_sigmas, extra_args, *args)
 
         patched = self.patch(model)

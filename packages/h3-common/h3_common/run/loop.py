@@ -29,19 +29,19 @@ def install(options: host.Options, rank: int, layer: Layer) -> None:
 
 
 def wrap_model(options: host.Options, key: str, wrapper: Callable[..., Any]) -> None:
-    """Add one of our own wrappers of the model. They go innermost, to see the options as other packs leave them."""
+    """Add our wrapper of the model under one of `_OWN_KEYS`. It sees the options as other packs leave them."""
     host.options.add_wrapper(options, "diffusion_model", key, wrapper)
-    wrappers = options["wrappers"]["diffusion_model"]
-    wrappers.update({own: wrappers.pop(own) for own in _OWN_KEYS if own in wrappers})
-    if wrappers.keys() - {*_OWN_KEYS, _HIDING_KEY}:
-        host.options.add_wrapper(options, "diffusion_model", _HIDING_KEY, _hide_ours, outermost=True)
+    host.options.add_wrapper(options, "diffusion_model", _HIDING_KEY, _hide_ours, outermost=True)
 
 
 @torch.compiler.disable(recursive=False)
 def _hide_ours(
     executor: Any, x: Any, t: Tensor, context: Tensor, options: host.Options, *rest: Any, **kwargs: Any
 ) -> Any:
-    """Some packs refuse to run unless theirs is the only wrapper that they see. To them, ours are part of the model."""
+    """Runs ours in their order inside all others, even those added later, to which they look like part of the model.
+
+    Some packs refuse to run unless theirs is the only wrapper that they see.
+    """
     ours = [wrapper for key in _OWN_KEYS for wrapper in options["wrappers"]["diffusion_model"].get(key, ())]
     theirs = [wrapper for wrapper in executor.wrappers[executor.idx + 1 :] if wrapper not in ours]
     model = executor.new_class_executor(executor.original, executor.class_obj, ours)
