@@ -51,7 +51,6 @@ def recovering(run: Run) -> Iterator[None]:
         return
     recovery = Recovery(run)
     run.options[RECOVERED_KEY] = recovery.account
-    run.options[RECOVERY_KEY] = lambda: recovery.account()["said"]
     host.options.add_wrapper(run.options, "sampler_sample", RECOVERY_KEY, recovery.sample, outermost=True)
     host.options.add_wrapper(run.options, "apply_model", RECOVERY_KEY, recovery.prepare, outermost=True)
     loop.wrap_model(run.options, RECOVERY_KEY, recovery.model_call)
