@@ -157,6 +157,7 @@ def plugged_in() -> Iterator[Card]:
             stack.enter_context(patch.object(owner, name, stand_in))
         stack.enter_context(CARD)
         stack.enter_context(patch.object(args, "cpu", False))
+        stack.callback(management.cleanup_models)  # those from before that were collected meanwhile
         # The host finds its device, and all that follows from it, as it runs this module.
         stack.callback(vars(management).update, dict(vars(management)))
         importlib.reload(management)
