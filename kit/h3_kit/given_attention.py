@@ -1,10 +1,10 @@
 """Put q, k and v of our choice through an H3 run, and find the true error and work of the attention that they get."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -12,11 +12,12 @@ import comfy_kitchen
 import torch
 from torch import Tensor
 
-from h3_common.host.attention import attend
+from . import plain_sol
+from .plain_sol import TILE, KernelCall
 
-TILE = 64
-
-Source = Callable[[int, int, int], Tensor]  # from step, block and rows: `[3, rows, heads, head_dim]`
+Source = Callable[
+    [int, int, int], Tensor
+]  # from step, block and rows: `[3, heads, rows, head_dim]`, in the host's order
 
 
 class Judged(NamedTuple):
@@ -24,97 +25,137 @@ class Judged(NamedTuple):
 
     step: int
     block: int
-    picture: Tensor  # each head's relative error, over all of the picture's rows
-    others: float  # the worst head's, over text, references and sound
-    share: float  # of the scores, that were computed
+    missed: Tensor  # `[rows, heads]` in the host's order: the squared distance from exact attention
+    size: Tensor  # the same of exact attention from 0
+    calls: list[KernelCall]  # of the sparse kernel
+    dense_heads: int
+
+    def errors(self, rows: slice) -> Tensor:
+        """Each head's, over these rows."""
+        return (self.missed[rows].sum(0) / self.size[rows].sum(0)).sqrt()
+
+    def error(self, rows: slice) -> float:
+        return float(self.errors(rows).square().mean().sqrt())
+
+    @property
+    def work(self) -> float:
+        """As a share of dense attention's, with any trials and whatever was computed twice."""
+        return (self.dense_heads + sum(call.heads * call.share for call in self.calls)) / self.size.shape[1]
+
+
+class Given(NamedTuple):
+    """One attention call that got a source's q, k and v."""
+
+    step: int
+    block: int
+    heads: slice
+    inputs: Tensor  # of all heads
+    rows: Tensor  # which of the host's rows stands at each place
+
+
+@contextmanager
+def giving(
+    source: Source, heads: int, depth: int, then: Callable[[Given, Tensor], None] | None = None
+) -> Iterator[None]:
+    """Each block's attention gets the source's q, k and v. Wire the nodes first, as they test their kernels."""
+    from comfy.ldm.minimax import model as h3
+
+    hosts, seen = h3.optimized_attention, 0
+
+    def attend(q: Any, k: Any, v: Any, count: int, **kwargs: Any) -> Tensor:
+        nonlocal seen
+        options = kwargs["transformer_options"]
+        if "sigmas" not in options:  # The prompt is read before the run.
+            return hosts(q, k, v, count, **kwargs)
+        own = [each if isinstance(each, Tensor) else each.peek() for each in (q, k, v)]
+        step = int((options["sample_sigmas"].cpu() - options["sigmas"][0].cpu()).abs().argmin())
+        block, first, rows = seen // heads % depth, seen % heads, own[0].shape[2]
+        given = Given(
+            step, block, slice(first, first + count), source(step, block, rows), _present_order(options, rows)
+        )
+        for target, tensor in zip(own, given.inputs[:, given.heads], strict=True):
+            target.copy_(tensor[:, given.rows])
+        result, seen = hosts(q, k, v, count, **kwargs), seen + count
+        if then:
+            then(given, result)
+        return result
+
+    def passing_on(*args: Any, **kwargs: Any) -> Tensor:
+        return attend(*args, **kwargs)
+
+    # With the host's globals it counts as the host's function, so H3 Low VRAM groups the heads as it usually does.
+    as_the_hosts = FunctionType(passing_on.__code__, hosts.__globals__, hosts.__name__, closure=passing_on.__closure__)
+    with mock.patch.object(h3, "optimized_attention", as_the_hosts):
+        yield
 
 
 @dataclass
 class Judge:
-    picture_rows: int
-    judged: list[Judged] = field(default_factory=list)
-
-    def given(self, model: Any, source: Source) -> Any:
-        """A clone whose blocks attend to what `source` gives, through whatever override it has or gets."""
-        return with_attention(model, source, self._attend)
-
-    def _attend(self, step: int, block: int, attn: Any, inputs: Tensor, options: dict[str, Any]) -> Tensor:
-        q, k, v = inputs.transpose(1, 2)[:, None]
-        exact = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float())[0].transpose(0, 1)
-        with sparse_calls() as calls:
-            result = attend(attn, q, k, v, options)
-        missed, start = result[0].view(exact.shape) - exact, len(exact) - self.picture_rows
-        picture, others = (
-            missed[rows].norm(dim=(0, 2)) / exact[rows].norm(dim=(0, 2)) for rows in (slice(start, None), slice(start))
-        )
-        share = 1 - sum(call.heads * (1 - call.share) for call in calls) / attn.heads
-        self.judged.append(Judged(step, block, picture, float(others.max()), share))
-        return result
-
-
-def with_attention(model: Any, source: Source, answer: Callable[..., Tensor] | None = None) -> Any:
-    """Each block still does its own projections, so that it takes its usual time."""
-
-    def forward(attn: Any, block: int, x: Tensor, transformer_options: dict[str, Any], **_: Any) -> Tensor:
-        sigma = transformer_options["sigmas"][0]
-        step = int((transformer_options["sample_sigmas"].to(sigma.device) - sigma).abs().argmin())
-        own = attn.qkv_proj(x).view(len(x), 3, attn.heads, -1).transpose(0, 1)
-        inputs = own.copy_(source(step, block, len(x)))
-        if answer:
-            return attn.out_proj(answer(step, block, attn, inputs, transformer_options)[0])
-        q, k, v = inputs.transpose(1, 2)[:, None]
-        return attn.out_proj(attend(attn, q, k, v, transformer_options)[0])
-
-    clone = model.clone()
-    for index, block in enumerate(model.model.diffusion_model.blocks):
-        clone.add_object_patch(f"diffusion_model.blocks.{index}.attn.forward", partial(forward, block.attn, index))
-    return clone
-
-
-class SparseCall(NamedTuple):
+    source: Source
     heads: int
-    tau: float
-    share: float
+    depth: int
+    same_in_each_step: bool = False  # Then the exact answers are computed only once.
+    _exact: dict[Hashable, Tensor] = field(default_factory=dict)
+
+    @contextmanager
+    def giving(self, plain_kernel: bool = True) -> Iterator[list[Judged]]:
+        """The dense calls are counted only if they run on PyTorch's attention."""
+        import comfy.ops
+
+        judged: list[Judged] = []
+
+        def judge(given: Given, result: Tensor) -> None:
+            exact = self._exact_answer(given)[:, given.heads]
+            missed = result[0].cpu()[given.rows.argsort()].view(exact.shape) - exact
+            queries = (call.args[0].shape for call in dense.call_args_list)
+            whole = sum(heads for _, heads, rows, _ in queries if rows == len(exact))
+            dense_heads = min(whole, exact.shape[1])  # In a run's first call, `fastest` also times its backends.
+            part = Judged(*given[:2], missed.square().sum(2), exact.square().sum(2), list(calls), dense_heads)
+            judged.append(_joined(judged.pop(), part) if given.heads.start else part)
+            calls.clear()
+            dense.reset_mock()
+
+        sdpa = comfy.ops.scaled_dot_product_attention
+        with (
+            plain_sol.installed() if plain_kernel else nullcontext([]) as calls,
+            mock.patch.object(comfy.ops, "scaled_dot_product_attention", wraps=sdpa) as dense,
+            giving(self.source, self.heads, self.depth, judge),
+        ):
+            yield judged
+
+    def _exact_answer(self, given: Given) -> Tensor:
+        key = 0 if self.same_in_each_step else given.step, given.block, given.inputs.shape
+        if key not in self._exact:
+            self._exact[key] = torch.nn.functional.scaled_dot_product_attention(*given.inputs[:, None].float())[0]
+        return self._exact[key].transpose(0, 1)
 
 
-@contextmanager
-def sparse_calls() -> Iterator[list[SparseCall]]:
-    """Every call of kitchen's sparse kernel, which runs as ever."""
-    calls, kernel = [], comfy_kitchen.sol_attn
-
-    def counted(q: Tensor, k: Tensor, v: Tensor, **settings: Any) -> Tensor:
-        kept = kept_tiles(q, k, settings["tau"], settings["sink_blocks"], settings["sink_q"]).float()
-        lengths = q.new_tensor([len(tile) for tile in q[0].split(TILE)], dtype=torch.float32) / q.shape[1]
-        calls.append(SparseCall(q.shape[2], settings["tau"], float((kept @ lengths @ lengths).mean())))
-        return kernel(q, k, v, **settings)
-
-    with mock.patch.object(comfy_kitchen, "sol_attn", counted):
-        yield calls
+def _present_order(options: dict[str, Any], rows: int) -> Tensor:
+    """Mode `sparse` may have moved the rows."""
+    sparse = getattr(options.get("h3_strict_backend.call"), "sparse", None)
+    return sparse.order.rows.cpu() if sparse and sparse.in_order else torch.arange(rows)
 
 
-def kept_tiles(q: Tensor, k: Tensor, tau: float, sink_blocks: list[int], sink_q: list[int]) -> Tensor:
-    """What the kernel computes, which it does not tell: `[heads, tiles of queries, tiles of keys]`."""
-    queries, keys = (torch.stack([tile.float().mean(0) for tile in x[0].split(TILE)], dim=1) for x in (q, k))
-    keys = keys - keys.mean(1, keepdim=True)
-    kept = queries @ keys.mT > tau * (queries.square() * keys.square().mean(1, keepdim=True)).sum(2, True).sqrt()
-    kept |= torch.ones_like(kept).triu(-1).tril(1)
-    kept[:, slice(*sink_q)] = kept[:, :, slice(*sink_blocks)] = True
-    return kept
+def _joined(first: Judged, later: Judged) -> Judged:
+    """Two groups of one block's heads."""
+    missed, size = torch.cat([first.missed, later.missed], 1), torch.cat([first.size, later.size], 1)
+    return Judged(*first[:2], missed, size, first.calls + later.calls, first.dense_heads + later.dense_heads)
 
 
-def one_threshold(model: Any, tau: float, picture_rows: int) -> Any:
-    """The peer: kitchen's kernel as ComfyUI's own sparse node calls it, with one `tau` and the rows as they lie.
+def as_the_hosts_node(model: Any, picture_rows: int, sound_rows: int) -> Any:
+    """The peer: kitchen's kernel as ComfyUI's BlockSparseAttention calls it by default, with the rows as they lie.
 
-    The first fifth of the steps is dense, and the tiles before the picture are exact.
+    The first fifth of the steps is dense, all keys before the picture are exact, and so are the sound's queries.
     """
 
     def override(default: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, **kwargs: Any) -> Tensor:
         schedule, sigma = (kwargs["transformer_options"][name] for name in ("sample_sigmas", "sigmas"))
         if float(sigma[0]) > float(schedule[math.ceil((len(schedule) - 1) / 5)]):
             return default(q, k, v, heads, **kwargs)
-        head_dim, exact = q.shape[-1], [0, math.ceil((q.shape[2] - picture_rows) / TILE)]
+        head_dim, start = q.shape[-1], q.shape[2] - picture_rows
+        keys, queries = [0, math.ceil(start / TILE)], [(start - sound_rows) // TILE, math.ceil(start / TILE)]
         padded = (torch.nn.functional.pad(x.transpose(1, 2), (0, 128 - head_dim)) for x in (q, k, v))
-        result = comfy_kitchen.sol_attn(*padded, tau=tau, scale=head_dim**-0.5, sink_blocks=exact, sink_q=exact)
+        result = comfy_kitchen.sol_attn(*padded, 1.3, head_dim**-0.5, keys, queries, token_aug=256)
         return result[..., :head_dim].flatten(2)
 
     clone = model.clone()

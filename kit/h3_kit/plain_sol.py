@@ -67,9 +67,7 @@ def attend(
     return result, pairs / (heads * rows**2)
 
 
-def _head(
-    q: Tensor, k: Tensor, v: Tensor, tail_by_row: bool, token_aug: int = 0, **routing: Any
-) -> tuple[Tensor, int]:
+def _head(q: Tensor, k: Tensor, v: Tensor, tail_by_row: bool, token_aug: int = 0, **routing: Any) -> tuple[Tensor, int]:
     """One head on `[rows, head_dim]`, with q scaled. A *term* of the softmax is a score and a value."""
     tile_of = torch.arange(len(q)) // TILE
     lengths = tile_of.bincount()

@@ -1,126 +1,191 @@
-"""Mode `sparse` on real attention, beside one threshold for all heads: error, work, the checks' cost and memory."""
+"""Mode `sparse` beside ComfyUI's own sparse node: its error on real attention, its modelled time, and whole clips."""
 
+import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from h3_common.memory.plan import plan_for
-from h3_common.node.report import Reporter
-from h3_common.run.patch import Run, patch_model
-
-from .. import host, memory, miniature, photograph, real_size, weights
-from ..given_attention import Judge, Judged, Source, one_threshold, sparse_calls, with_attention
+from .. import gpu_time, host, memory, miniature, plain_sol, real_size, video_judge, weights
+from ..given_attention import Judge, Judged, as_the_hosts_node, giving
+from ..gpu_time.timeline import real_blocks
 from ..miniature.clips import PROMPTS
-from ..sampling import REAL_CLIPS, Job, Shape, sample
+from ..sampling import REAL_CLIPS, Job, Shape, drawn, sample
 from . import Settings, device, device_name, seconds, table
 
-ERRORS, THRESHOLDS = (0.1, 0.17, 0.2, 0.25, 0.3), (1.0, 1.3)
-NOISE = (0.5, 0.5, 0.0)  # on the photograph in each step, so that errors drift. The first step is dense.
-LONG_CLIP = REAL_CLIPS["1344×768, 362 frames"]
+Rows = Iterator[Sequence[object]]
 
-
-class Score(NamedTuple):
-    """Over the sparse steps."""
-
-    share: float
-    error: float  # the root mean square over all heads
-    worst_block: float
-    worst_head: float
-    sound: float  # the worst head's
-
-    @classmethod
-    def of(cls, judged: Sequence[Judged]) -> "Score":
-        sparse = [each for each in judged if each.step > 0]
-        squares = torch.stack([each.picture for each in sparse]).square()
-        errors = (float(found.sqrt()) for found in (squares.mean(), squares.mean(1).max(), squares.max()))
-        share, sound = statistics.fmean(each.share for each in sparse), max(each.others for each in sparse)
-        return cls._make((share, *errors, sound))
-
-    def cells(self) -> list[str]:
-        return [*(f"{figure:.3f}" for figure in self[:4]), f"{self.sound:.0e}"]
+DEFAULT = 0.17
+JUDGED_CEILINGS, MODELLED_CEILINGS = (0.08, 0.12, DEFAULT), (0.14, DEFAULT, 0.21)
+# Each judged block has the heads of three neighbouring layers, from early, middle and late in the network.
+LAYERS = ((3, 4, 5), (9, 10, 11), (15, 16, 17), (21, 22, 23))
+TRACED_BLOCKS = 8
 
 
 def run(settings: Settings) -> None:
-    lines, columns, layers = (16, 20, 2) if settings.quick else (52, 44, photograph.LAYERS)
-    # The first line of patches stands in for text and sound.
-    inputs = {noise: photograph.attention_inputs(1 + lines, columns, noise) for noise in set(NOISE)}
-    share = _against_one_threshold(inputs, Shape(1, 2 * lines, 2 * columns, 8), layers)
-    _whole_clips(settings)
-    _cost_of_the_checks(share)
-    table(
-        "The plan of one model call under H3 Low VRAM: H3's real size in int8, and the CUDA kernel's workspace.",
-        ["Clip", "Widths a row, dense", "With `sparse`"],
-        (
-            (name, *(f"{planned_widths(shape, mode):.2f}" for mode in ("fastest", "sparse")))
-            for name, shape in REAL_CLIPS.items()
-        ),
-    )
-    if device().type == "cuda" or settings.quick:
-        _at_full_width(inputs[0.0][..., 1 + columns :, :, :].unflatten(2, (lines, columns)), settings)
+    if settings.quick:
+        _judged("bikes", 8, 0, settings)
     else:
-        print("\nThere is no GPU, so no time was measured.")
+        _judged("bigbuckbunny", 64, 0, settings)
+        _judged("bigbuckbunny", 64, 32, settings)
+        _judged("bikes", 32, 0, settings)
+    _modelled(settings)
+    _whole_clips(settings)
+    if device().type == "cuda" or settings.quick:
+        _measured(settings)
 
 
 def _node() -> Any:
     return host.pack_node("h3-strict-backend", "H3PacksStrictAttention")
 
 
-def _sparse(model: Any, error: float = 0.17) -> Any:
-    return _node().execute(model, "sparse", max_sparse_error=error, sparse_from_rows=0).result[0]
+def _strict(model: Any, mode: str = "sparse", ceiling: float = DEFAULT, **settings: Any) -> Any:
+    """As after a restart, so that each run pays for the trial of `fastest`."""
+    sys.modules[_node().__module__].EARLIER_RUNS.trials.clear()
+    return _node().execute(model, mode, max_sparse_error=ceiling, **settings).result[0]
 
 
-def _picture_rows(shape: Shape) -> int:
-    return shape.rows - 2 * shape.ticks
+def _on_the_stand_in(model: Any, ceiling: float) -> Any:
+    """Only PyTorch's dense attention is offered, whose calls the judge counts."""
+    backends = sys.modules[sys.modules[_node().__module__].apply_strict.__module__].BACKENDS
+    with plain_sol.installed(), mock.patch.dict(backends, {"pytorch": backends["pytorch"]}, clear=True):
+        return _strict(model, ceiling=ceiling, sparse_from_rows=0)
 
 
-def _against_one_threshold(inputs: dict[float, Tensor], shape: Shape, layers: int) -> float:
-    """Returns the least share of attention that any setting computed."""
-    widths = weights.Widths(128, photograph.HEADS, 128 if device().type == "cuda" else photograph.HEAD_DIM, 192)
-    model = weights.random_model(widths, layers, torch.bfloat16 if device().type == "cuda" else torch.float32)
+def _peer(model: Any, shape: Shape) -> Any:
+    return as_the_hosts_node(model, shape.rows - 2 * shape.ticks, 2 * shape.ticks)
+
+
+def _judged(clip: str, frames: int, reference_frames: int, settings: Settings) -> None:
+    """The clip's first frames may be a reference video for the rest. Other rows of it stand in for text and sound."""
+    recorded = video_judge.attention_inputs(clip, frames, settings.out)
+    layers = LAYERS[: 1 if settings.quick else None]
+    blocks = [torch.cat([recorded[layer] for layer in group], dim=1).float() for group in layers]
+    (before, lines, columns), (total, _, _) = video_judge.grid(reference_frames), video_judge.grid(frames)
+    shape, split = Shape(total - before, 2 * lines, 2 * columns, 8), before * lines * columns
+    job, picture = Job(shape=shape, steps=2, sampler="euler"), slice(split - total * lines * columns, None)
+    if before:
+        sizes = {"latent_t": before, "latent_h": shape.height, "latent_w": shape.width, "ref_audio_t": 0}
+        reference = {"kind": "video", "latent": drawn(shape._replace(frames=before)).video, **sizes}
+        job = replace(job, conditions={"minimax_refs": [reference]})
 
     def source(step: int, block: int, rows: int) -> Tensor:
-        tokens = inputs[NOISE[step]][block]
-        return _widened(torch.cat([tokens[:, :1], tokens[:, 1 - rows :]], dim=1), widths.head_dim)
+        tokens, sound = blocks[block], 2 * shape.ticks
+        others = tokens[:, :, torch.linspace(0, tokens.shape[2] - 1, rows - tokens.shape[2]).long()]
+        return torch.cat([others[:, :, sound:], tokens[:, :, :split], others[:, :, :sound], tokens[:, :, split:]], 2)
 
-    def score(patch: Callable[[Any], Any]) -> Score:
-        judge = Judge(_picture_rows(shape))
-        sample(patch(judge.given(model, source)), Job(shape=shape, steps=len(NOISE), sampler="euler"))
-        return Score.of(judge.judged)
+    _, heads, _, head_dim = blocks[0].shape
+    model = weights.random_model(weights.Widths(128, heads, head_dim, 192), len(blocks))
+    judge = Judge(source, heads, len(blocks), same_in_each_step=True)
 
-    peers = {tau: score(partial(one_threshold, tau=tau, picture_rows=_picture_rows(shape))) for tau in THRESHOLDS}
-    ours = {error: score(partial(_sparse, error=error)) for error in ERRORS}
+    def score(patched: Any) -> tuple[float, float, float]:
+        with judge.giving() as judged:
+            sample(patched, job)
+        sparse: list[Judged] = [each for each in judged if each.step]
+        errors = [each.error(picture) for each in sparse]
+        return statistics.fmean(each.work for each in sparse), math.hypot(*errors) / len(errors) ** 0.5, max(errors)
+
+    peer = score(_peer(model, shape))
+    ours = {ceiling: score(_on_the_stand_in(model, ceiling)) for ceiling in JUDGED_CEILINGS[-1 if before else 0 :]}
     table(
-        f"{photograph.MODEL} on a photograph of {_picture_rows(shape):,} patches, {layers} layers, {device_name()}. "
-        "Errors are the true ones, over all rows of the two sparse steps.",
-        ["Setting", "Share computed", "Error", "Worst block", "Worst head", "Sound and text", "Worst block ÷ setting"],
+        f"{video_judge.MODEL} on {frames} frames of {clip}, of which {reference_frames} are a reference video: "
+        f"{len(blocks)} blocks of {heads} heads, on the kit's stand-in of the kernel. The true errors of the picture, "
+        "in the first sparse step.",
+        ["Setting", "Share computed", "Error", "Worst block", "Worst block ÷ ceiling"],
         [
-            *([f"One τ, {tau}", *peer.cells(), ""] for tau, peer in peers.items()),
-            *([f"`sparse`, {e}", *found.cells(), f"{found.worst_block / e:.2f}"] for e, found in ours.items()),
+            ["ComfyUI's node", *(f"{figure:.3f}" for figure in peer), ""],
+            *([f"`sparse`, {e}", *(f"{x:.3f}" for x in found), f"{found[2] / e:.2f}"] for e, found in ours.items()),
         ],
     )
-    shares, errors, _, worst_heads, _ = np.array(list(ours.values())).T
-    table(
-        "The same, interpolated between those settings.",
-        ["Against one τ", "Work at its error", "Worst head at its work"],
-        (
-            (
-                str(tau),
-                f"{np.interp(peer.error, errors, shares) / peer.share - 1:+.0%}",
-                f"{np.interp(-peer.share, -shares, worst_heads) / peer.worst_head - 1:+.0%}",
-            )
-            for tau, peer in peers.items()
-        ),
+    shares, errors, _ = np.array(sorted(ours.values())).T
+    if shares[0] <= peer[0] <= shares[-1]:
+        print(
+            f"\nInterpolated to that node's work, the error is {np.interp(peer[0], shares, errors) / peer[1] - 1:+.0%}."
+        )
+
+
+class Modelled(NamedTuple):
+    trace: gpu_time.Trace
+    error: float  # the root mean square over the sparse blocks, as the node measured them
+
+
+def _trace_sparse(job: Job, ceiling: float, trace: Callable[..., gpu_time.Trace]) -> Modelled:
+    run = sys.modules[sys.modules[_node().__module__].EarlierRuns.__module__]
+    with mock.patch.object(run, "Receipt", wraps=run.Receipt) as receipt:
+        traced = trace(partial(_strict, ceiling=ceiling), job)
+    answers = receipt.call_args.args[1].answers
+    return Modelled(traced, _root_mean({answer["block"]: answer["errors"]["picture"] for answer in answers}))
+
+
+def _root_mean(errors: dict[int, float]) -> float:
+    """Over all of H3's blocks, from the traced ones. One that is not named was dense."""
+    return math.sqrt(sum(len(real_blocks(index, TRACED_BLOCKS)) * error**2 for index, error in errors.items()) / 50)
+
+
+def _modelled(settings: Settings) -> None:
+    answers, roomy = gpu_time.Answers(cubes={0: 1.0}), gpu_time.RTX_4090._replace(gib=96)
+    trace = partial(gpu_time.trace, gpu=roomy, blocks=TRACED_BLOCKS)
+    stands_for = {index: real_blocks(index, TRACED_BLOCKS) for index in range(TRACED_BLOCKS)}
+    share = answers.routed_share(1.3)
+    peers_error = _root_mean(
+        {i: answers.sparse_error(real[len(real) // 2], share, True) for i, real in stands_for.items()}
     )
-    return float(shares.min())
+    jobs = {name: Job(shape=shape, sampler="euler") for name, shape in REAL_CLIPS.items()}
+    usual = jobs["1344×768, 124 frames"]
+    jobs["The second, with two pictures and a video"] = gpu_time.with_references(
+        usual, (1344, 768, 1), (1344, 768, 1), (1344, 768, 124)
+    )
+    jobs = {"864×480, 107 frames": replace(usual, shape=real_size.shape(864, 480, 107))} | jobs
+
+    def speeds(ours: Sequence[float], theirs: gpu_time.Trace) -> str:
+        return " / ".join(f"{theirs.seconds(gpu) / took:.2f}" for gpu, took in zip(gpu_time.GPUS, ours, strict=True))
+
+    def times(traced: gpu_time.Trace) -> list[float]:
+        return [traced.seconds(gpu) for gpu in gpu_time.GPUS]
+
+    def rows(name: str, job: Job) -> Sequence[object]:
+        fastest, peer = trace(partial(_strict, mode="fastest"), job), trace(gpu_time.host_sparse, job)
+        ours = {ceiling: _trace_sparse(job, ceiling, trace) for ceiling in MODELLED_CEILINGS}
+        errors, default = [each.error for each in ours.values()], ours[DEFAULT].trace
+        by_card = zip(*(times(each.trace) for each in ours.values()), strict=True)
+        level = [float(np.interp(peers_error, errors, took)) for took in by_card]
+        last_step = speeds(times(default.evaluations()[-1]), peer.evaluations()[-1])
+        against = speeds(times(default), fastest), speeds(times(default), peer), speeds(level, peer), last_step
+        return name, job.steps, default.seconds(), f"{ours[DEFAULT].error:.3f}", *against
+
+    cards = " / ".join(gpu.name for gpu in gpu_time.GPUS)
+    chosen = list(jobs.items())[: 1 if settings.quick else None]
+    table(
+        f"Modelled, with the errors published for real H3. Speeds are on an {cards}, as multiples of the other's. "
+        f"ComfyUI's node has an error of {peers_error:.3f}.",
+        ["Clip", "Steps", "Seconds", "Error", "Against `fastest`", "Against the node", "At its error", "A sparse step"],
+        (rows(name, replace(job, steps=steps)) for name, job in chosen for steps in (4, 8)[: len(chosen)]),
+    )
+
+    def counted(name: str, job: Job, low_vram: bool) -> Sequence[object]:
+        def wire(mode: str, model: Any) -> Any:
+            chunking = host.pack_node("h3-attn-chunk", "H3PacksLowVRAM")
+            return chunking.execute(_strict(model, mode), "low_vram").result[0] if low_vram else _strict(model, mode)
+
+        dense, sparse = (trace(partial(wire, mode), replace(job, steps=4), blocks=4) for mode in ("fastest", "sparse"))
+        before, after, q_bytes = dense.a_block(), sparse.a_block(), job.shape.rows * 56 * 128 * 2
+        extra = (after.traffic_outside_attention - before.traffic_outside_attention) / 0.75 / q_bytes + 2
+        calls, waits = after.sparse_calls / 0.75, (after.waits - before.waits) / 0.75
+        return name, "yes" if low_vram else "no", calls, extra, waits, speeds(times(sparse), dense)
+
+    table(
+        "Counted for a sparse block in a run of 4 steps, with the trials. Bytes are multiples of q's beyond `fastest`, "
+        "outside the sparse kernel, with the 2 that the check reads.",
+        ["Clip", "Low VRAM", "Calls of the kernel", "Bytes", "Waits", "Against `fastest`, modelled"],
+        (counted(name, job, low_vram) for name, job in chosen[:4] for low_vram in (False, True)[: len(chosen)]),
+    )
 
 
 def _whole_clips(settings: Settings) -> None:
@@ -128,119 +193,65 @@ def _whole_clips(settings: Settings) -> None:
     base = weights.load(miniature.checkpoint())
     heads = weights.SMALL.heads * len(base.model.diffusion_model.blocks)
 
-    def rows(steps: int) -> Iterator[Sequence[object]]:
+    def rows(steps: int, as_dear: int) -> Rows:
         model = weights.with_lora(base, miniature.speed_lora(steps))
         jobs = [Job(prompt, seed, steps, "euler", shape=shape) for seed, prompt in enumerate(prompts)]
         dense = [sample(model, job) for job in jobs]
-        for name, patched in {
-            "One τ, 1.3": one_threshold(model, 1.3, _picture_rows(shape)),
-            "`sparse`, 0.17": _sparse(model),
-            "`sparse`, 0.08": _sparse(model, 0.08),
+        for name, (patched, own_steps) in {
+            "ComfyUI's node": (_peer(model, shape), steps),
+            f"`sparse`, {DEFAULT}": (_on_the_stand_in(model, DEFAULT), steps),
+            f"{as_dear} dense steps": (model, as_dear),
         }.items():
-            with sparse_calls() as calls:
-                found = np.array(
-                    [sample(patched, job).decibels_from(clip) for job, clip in zip(jobs, dense, strict=True)]
-                )
-            share = 1 - sum(call.heads * (1 - call.share) for call in calls) / (heads * steps * len(jobs))
-            yield steps, name, f"{share:.2f}", *("{:.1f} / {:.1f}".format(*db) for db in (found.mean(0), found.min(0)))
+            with plain_sol.installed() as calls:
+                clips = [sample(patched, replace(job, steps=own_steps)) for job in jobs]
+            found = np.array([clip.decibels_from(wanted) for clip, wanted in zip(clips, dense, strict=True)])
+            left_out = sum(call.heads * (1 - call.share) for call in calls if call.heads > 1) / (heads * len(jobs))
+            closeness = ("{:.1f} / {:.1f}".format(*db) for db in (found.mean(0), found.min(0)))
+            yield steps, name, f"{(own_steps - left_out) / steps:.2f}", *closeness
 
     table(
         f"Whole clips of {shape.rows} rows: the miniature with its speed LoRAs, {len(prompts)} prompts, "
-        f"{device_name()}. dB are video / audio, against the dense clip.",
-        ["Steps", "Setting", "Share computed", "dB, mean", "dB, worst"],
-        (row for steps in (4, 8) for row in rows(steps)),
+        f"{device_name()}. dB are video / audio, against the dense clip. The fewer steps cost what `sparse` is "
+        "modelled to at 37,710 rows, rounded up.",
+        ["Steps", "Setting", "Share of the attention", "dB, mean", "dB, worst"],
+        (row for steps, as_dear in ((4, 3), (8, 6)) for row in rows(steps, as_dear)),
     )
 
 
-def _widened(inputs: Tensor, head_dim: int) -> Tensor:
-    """`[3, …, head_dim]` with the same attention: zeros fill each head, and q makes up for the wider head's scale."""
-    wide = torch.nn.functional.pad(inputs, (0, head_dim - inputs.shape[-1]))
-    wide[0] *= (head_dim / inputs.shape[-1]) ** 0.5
-    return wide
-
-
-class _Operations(TorchDispatchMode):
-    """Two for each term of a matrix product, and one for each value that any other operation reads or writes."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
-            return torch.zeros(args[0].shape)  # The tensors here have no values to read.
-        result = func(*args, **(kwargs or {}))
-        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.bmm):
-            self.count += 2 * result.numel() * args[0].shape[-1]
-        elif not func.is_view:
-            self.count += sum(leaf.numel() for leaf in tree_leaves((args, result)) if isinstance(leaf, Tensor))
-        return result
-
-
-def _cost_of_the_checks(share: float) -> None:
-    pack = sys.modules[sys.modules[_node().__module__].__package__ or ""].sparse
-    heads, head_dim, rows = weights.FULL.heads, weights.FULL.head_dim, LONG_CLIP.rows
-    grid = LONG_CLIP.frames, LONG_CLIP.height // 2, LONG_CLIP.width // 2
-    order = pack.order.Order.of(grid, 2 * LONG_CLIP.ticks, rows, torch.device("meta"))
-    q = torch.empty(heads, rows, head_dim, dtype=torch.bfloat16, device="meta")
-    with _Operations() as counted:
-        pack.survey.Survey(q, q, q, order, *pack.survey.sample(order, heads, 0)).squared_errors(q.transpose(0, 1))
-    print(
-        f"\nAt {rows:,} rows and H3's heads, survey and check count {counted.count:.2e} operations a block: "
-        f"{counted.count / (4 * share * heads * rows**2 * head_dim):.2%} of a sparse call that computes {share:.0%}."
+def _measured(settings: Settings) -> None:
+    """The judge's heads are stretched to the size of a real clip."""
+    on_gpu, frames = device().type == "cuda", 8 if settings.quick else 32
+    widths = weights.Widths(128, 4, 64, 192) if settings.quick else weights.FULL
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    model = weights.random_model(widths, 1, dtype)
+    heads = (
+        video_judge.attention_inputs("bikes", frames, settings.out).transpose(0, 1).flatten(1, 2)[:, -widths.heads :]
     )
+    heads = torch.nn.functional.pad(heads, (0, widths.head_dim - heads.shape[-1])).to(device(), dtype)
+    heads[0] *= (widths.head_dim / 64) ** 0.5  # This makes up for the wider head's scale.
 
-
-def planned_widths(shape: Shape, mode: str) -> float:
-    """Under H3 Low VRAM at `low_vram`, in hidden states for each row."""
-    plans = []
-
-    @contextmanager
-    def noting(run: Run) -> Iterator[None]:
-        plans.append(plan_for(run))
-        yield
-
-    # The node tries its kernels out, so it needs a model that can run. Only the count of heads goes into its patch.
-    stand_in = weights.random_model(weights.Widths(128, weights.FULL.heads, 32, 192), 1)
-    model = real_size.model()
-    model.model_options = _node().execute(stand_in, mode).result[0].model_options
-    with real_size.card(24):
-        chunked = host.pack_node("h3-attn-chunk", "H3PacksLowVRAM").execute(model, "low_vram").result[0]
-        real_size.start(patch_model(chunked, "h3-kit", Reporter("benchmark"), noting), Job(shape=shape, steps=4))
-    return plans[0]["peak_bytes"] / (plans[0]["rows"] * weights.FULL.hidden * torch.bfloat16.itemsize)
-
-
-def _at_full_width(patches: Tensor, settings: Settings) -> None:
-    """`patches` is `[layers, 3, lines, columns, heads, head_dim]`. Each frame of the clip is that photograph."""
-    on_gpu = device().type == "cuda"
-    widths = weights.Widths(128, 8, 64, 192) if settings.quick else weights.FULL
-    model = weights.random_model(widths, 1, torch.bfloat16 if on_gpu else torch.float32)
-    heads = patches.permute(1, 2, 3, 0, 4, 5).flatten(3, 4)[..., : widths.heads, :]
-    shapes = [Shape(2, 32, 32, 8)] if settings.quick else list(REAL_CLIPS.values())[1:]
-
-    def rows(shape: Shape) -> Iterator[Sequence[object]]:
-        given = with_attention(model, _as_a_clip(_widened(heads, widths.head_dim), shape))
+    def rows(shape: Shape) -> Rows:
+        grid, judges = (shape.frames, shape.height // 2, shape.width // 2), video_judge.grid(frames)
+        own = torch.arange(math.prod(judges), dtype=torch.float32).view(1, 1, *judges)
+        nearest = torch.nn.functional.interpolate(own, grid).flatten().long()
         job, first = Job(shape=shape, steps=4, sampler="euler"), 0.0
         for name, patched in {
-            "`fastest`": _node().execute(given, "fastest").result[0],
-            "One τ, 1.3": one_threshold(given, 1.3, _picture_rows(shape)),
-            "`sparse`": _sparse(given),
+            "`fastest`": _strict(model, "fastest"),
+            "The kernel as ComfyUI's node calls it": _peer(model, shape),
+            "`sparse`": _strict(model, sparse_from_rows=0),
         }.items():
-            peak = memory.peak_bytes(partial(sample, patched, job), device())  # This also warms the kernels up.
-            took = seconds(partial(sample, patched, job))
+            with giving(
+                lambda _, __, rows: heads[:, :, nearest[torch.arange(-rows, 0) % len(nearest)]], widths.heads, 1
+            ):
+                peak = memory.peak_bytes(partial(sample, patched, job), device())  # This also warms the kernels up.
+                took = seconds(partial(sample, patched, job))
             first = first or took
             times = (f"{took:.2f}", f"{first / took:.2f}×") if on_gpu else ("not a speed", "")
             yield f"{shape.rows:,}", name, *times, peak / 2**20
 
     table(
-        f"4 steps of one block of width {widths.hidden}, with the photograph's heads in every frame, {device_name()}. "
-        "One τ runs its dense step on ComfyUI's default attention.",
+        f"Measured: 4 steps of one block of width {widths.hidden}, with the judge's heads, {device_name()}. "
+        "The peer runs its dense step on ComfyUI's default attention.",
         ["Rows", "Attention", "Seconds", "Speed", "Peak MiB"],
-        (row for shape in shapes for row in rows(shape)),
+        (row for shape in ([Shape(2, 32, 32, 8)] if settings.quick else REAL_CLIPS.values()) for row in rows(shape)),
     )
-
-
-def _as_a_clip(heads: Tensor, shape: Shape) -> Source:
-    lines, columns = (
-        torch.linspace(0, have - 1, size // 2).long() for have, size in zip(heads.shape[1:3], shape[1:3], strict=True)
-    )
-    frame = heads[:, lines[:, None], columns].flatten(1, 2).to(device(), torch.bfloat16)
-    return lambda step, block, rows: frame[:, torch.arange(-rows, 0, device=frame.device) % frame.shape[1]]

@@ -25,6 +25,7 @@ class Found(NamedTuple):
     steps: int
     share: float  # of the whole run's attention, that was computed
     decibels: tuple[float, float]  # from the dense clip
+    receipt: str
 
 
 def compare(server: Server, prompt: Prompt, sample: Sample) -> Found:
@@ -35,8 +36,19 @@ def compare(server: Server, prompt: Prompt, sample: Sample) -> Found:
     if not any(inputs_of(with_sparse, _STRICT)):
         insert_before(with_sparse, ("BasicGuider", "CFGGuider"), "model", node(_STRICT, **_SETTINGS))
     dense, sparse = sample(server, prompt), sample(server, with_sparse)
-    (left_out,) = re.findall(r"^Left out (\d+)% of the attention", "\n".join(sparse.summaries), re.MULTILINE)
-    return Found(sum(sparse.steps), 1 - int(left_out) / 100, sparse.clip.decibels_from(dense.clip))
+    receipt = "\n".join(sparse.summaries)
+    (left_out,) = re.findall(r"^Left out (\d+)% of the attention", receipt, re.MULTILINE)
+    return Found(sum(sparse.steps), 1 - int(left_out) / 100, sparse.clip.decibels_from(dense.clip), receipt)
+
+
+def with_a_reference_video(prompt: Prompt, text: str) -> Prompt:
+    """The miniature's picture of `text`, repeated, is the video."""
+    prompt = copy.deepcopy(prompt)
+    prompt["reference still"] = node("H3KitPicture", text=text)
+    prompt["reference video"] = node("RepeatImageBatch", image=["reference still", 0], amount=SIZE.length)
+    for inputs in inputs_of(prompt, "MiniMaxH3ReferenceToVideo"):
+        inputs["ref_videos.ref_video_0"] = ["reference video", 0]
+    return prompt
 
 
 def print_table(

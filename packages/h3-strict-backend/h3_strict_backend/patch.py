@@ -10,18 +10,18 @@ from ._common.model.detect import compute_dtype, require_h3
 from ._common.node.inputs import require_choice, require_range
 from ._common.node.report import Reporter
 from ._common.run.patch import patch_model
-from .choosing.fastest import FASTEST, FastestOverride
-from .evidence.trials import Trials
 from .kernels.backends import BACKENDS, Unavailable
+from .kernels.fastest import FASTEST, Fastest, Rankings
+from .kernels.kernel import CallSize
 from .kernels.needs import Lack
-from .kernels.override import one_must_go
-from .kernels.workspace import CallSize
-from .modes import MODES as MODES
-from .modes import Override
+from .override import Override, one_must_go
 from .sampling.run import EarlierRuns, verified
-from .sparse.override import SparseOverride
+from .self_test import SelfTest
+from .sparse.call import SparseSettings
 from .sparse.sol import SPARSE
-from .trial import Trial
+
+MODES = (*BACKENDS, FASTEST, SPARSE)
+REFERENCE_VIDEO_MODES = (SPARSE, "exact")
 
 
 def apply_strict(
@@ -32,6 +32,7 @@ def apply_strict(
     max_error: float = tuning.DEFAULT_MAX_ERROR,
     max_sparse_error: float = tuning.DEFAULT_MAX_SPARSE_ERROR,
     sparse_from_rows: int = tuning.DEFAULT_SPARSE_FROM_ROWS,
+    reference_video: str = SPARSE,
 ) -> Any:
     net = _require_the_hosts_h3(model, reporter.title)
     if other := override_owner(model.model_options["transformer_options"]):
@@ -43,16 +44,12 @@ def apply_strict(
     require_range("max_error", max_error, 0, 1)
     require_range("max_sparse_error", max_sparse_error, 0, 1)
     require_range("sparse_from_rows", sparse_from_rows, 0, tuning.MOST_ROWS, whole=True)
-    trial = Trial(attention_of(net), compute_dtype(model), model.load_device)
-    override: Override
-    if mode in BACKENDS:
-        override, runnable = trial.proven(BACKENDS[mode]), mode
-    else:
-        if mode == SPARSE:
-            trial.require_sparse_kernel()
-        fastest = _fastest(trial, max_error, earlier.trials)
-        override = SparseOverride(fastest, max_sparse_error, sparse_from_rows) if mode == SPARSE else fastest
-        runnable = next(iter(fastest.candidates))
+    require_choice("reference_video", reference_video, REFERENCE_VIDEO_MODES)
+    test, sparse = SelfTest(attention_of(net), compute_dtype(model), model.load_device), None
+    if mode == SPARSE:
+        sparse = SparseSettings(max_sparse_error, sparse_from_rows, reference_video == SPARSE, test.sparse_forms())
+    dense = test.proven(BACKENDS[mode]) if mode in BACKENDS else _fastest(test, max_error, earlier.trials)
+    override = Override(mode, dense, test.attn.heads, sparse)
 
     clone = patch_model(
         model,
@@ -64,7 +61,7 @@ def apply_strict(
     )
     options = clone.model_options["transformer_options"]
     options[OVERRIDE_SLOT] = override
-    trial.require_bound(override, runnable, options)
+    test.require_bound(override, next(iter(dense.candidates)) if isinstance(dense, Fastest) else mode, options)
     return clone
 
 
@@ -80,17 +77,17 @@ def _require_the_hosts_h3(model: Any, title: str) -> Any:
     return net
 
 
-def _fastest(trial: Trial, max_error: float, trials: Trials) -> FastestOverride:
+def _fastest(test: SelfTest, max_error: float, rankings: Rankings) -> Fastest:
     candidates, unavailable = {}, {}
     for mode, backend in BACKENDS.items():
         try:
-            candidates[mode] = trial.proven(backend)
+            candidates[mode] = test.proven(backend)
         except Unavailable as refusal:
             unavailable[mode] = refusal.lack
     if not candidates:
         causes = "; ".join(f"{mode}: {lack.constraint}" for mode, lack in unavailable.items())
         raise Unavailable(FASTEST, Lack(f"no backend can run ({causes})", unavailable["pytorch"].way_out))
-    return FastestOverride(candidates, unavailable, max_error, trial.attn.heads, trials, trial.target)
+    return Fastest(candidates, unavailable, max_error, test.attn.heads, rankings, test.target)
 
 
 def _workspace(override: Override, **call: int) -> int:

@@ -1,8 +1,12 @@
 """Every number in this pack that was chosen, with its reason. None was measured on a GPU or on real H3.
 
-An *error* is the norm of a kernel's difference from fp32 attention, as a share of that attention's norm. The
+An *error* is the norm of a kernel's difference from exact attention, as a share of that attention's norm. The
 published errors that are quoted here have their sources in docs/benchmarks/attention.md.
 """
+
+from typing import NamedTuple
+
+TITLE = "H3 Strict Attention"
 
 # This default admits kitchen's int8 kernel (1.5% measured, 3% in its tests) and SageAttention 2 (3.3% measured, 4% in
 # its tests), and leaves out SageAttention 3 (18% measured), whose authors do not call it lossless.
@@ -23,11 +27,11 @@ CHECKED_ROWS, CHECKED_HEADS = 255, 2
 # nothing to do with the inputs is at 1 or more.
 NOISE_ERROR = 0.5
 
-# The fp32 reference covers this many queries of each stream in each head, for under 1% of the arithmetic on the
+# The reference covers this many queries of each stream in each head, for under 1% of the arithmetic on the
 # shortest usual clip (15,399 rows). The trial of `fastest` measures its winner's error on this many heads.
 SAMPLED_QUERIES, SAMPLED_HEADS = 32, 4
 
-# The reference takes the keys in this many chunks, so that its fp32 copies stay below the call's output in bf16.
+# The fp32 reference takes the keys in this many chunks, so that its fp32 copies stay below the call's output in bf16.
 REFERENCE_CHUNKS = 8
 
 # `fastest` plans its trial to take as long as this many blocks' attention on the best kernel. Four steps of real H3
@@ -66,21 +70,45 @@ DEFAULT_SPARSE_FROM_ROWS, MOST_ROWS = 12_288, 2**24
 # The first of this many parts of a schedule is dense, as in ComfyUI's own sparse node: early errors decide the clip.
 DENSE_START_PARTS = 5
 
-# What a head may choose from, as kitchen's `tau`. The lowest computes about 70% of the tiles: with more, the kernel's
-# routing would cost what it saves. The highest keeps little but the neighbouring tiles.
-THRESHOLDS = (-0.5, 0.0, 0.25, 0.5, 0.75, 1.0, 1.3, 1.6, 2.0, 2.5, 3.5)
+# A pass that adds noise above this sigma makes a new clip, though its scheduler may not start at 1.
+FRESH_START_SIGMA = 0.95
 
-# A block's error is estimated from this many of the picture's queries, shared among its heads: 64 each on real H3.
-# The sound's are only there to check the kernel, and this many are taken in each head.
-SURVEYED_QUERIES, SURVEYED_SOUND_QUERIES = 56 * 64, 8
 
-# The kernel gets copies of this many heads at a time, which is under 0.9 hidden states on real H3. The survey takes
-# no more at once, nor more than have this many queries together, and so stays within the same memory.
-HEADS_A_CALL, SURVEYED_AT_ONCE = 6, 6 * 64
+class Form(NamedTuple):
+    """A way to call the kernel. What it adds to a call is read from its source."""
 
-# Where only some of a block's heads come, memory is short. Then the copies have this many rows together, or one head's:
-# 512 tiles, which is several for each multiprocessor of a small card.
-ROWS_A_LEAN_CALL = 2**15
+    usual_roughness: float  # for a block that has not been measured: about what is published for real H3
+    share: float  # of the attention, that it adds to a call
+    rows: int  # It also adds as much as if each query saw this many more keys.
+
+
+# With extra keys, one query for each 128 scores every key twice, and the best 64 keys are computed too. Regrouping
+# gives each query one pooled term for each 64 keys, and sorting the keys takes some passes over them.
+PLAIN, EXTRA_KEYS, REGROUPED = "plain", "extra keys", "regrouped"
+FORMS = {PLAIN: Form(0.085, 0, 0), EXTRA_KEYS: Form(0.06, 1.5 / 128, 64), REGROUPED: Form(0.05, 1 / 64, 1500)}
+
+# A block costs at least this share of the tiles: about half of what ComfyUI's own node keeps on real H3, which the
+# better forms make up for. Below that the rest of the block takes nearly all the time. No form keeps under the second.
+LEAST_COST, LEAST_KEPT = 0.07, 0.03
+
+# Published for real H3: a pair of rows takes the sparse kernel 1.26 times as long as Sage, and preparing a call as long
+# as 2,500 more keys. Both are rounded up here, the second for the check too. Past the third no GPU gains.
+PAIR_TIME, CALL_ROWS, MOST_COST = 1.5, 4000, 0.6
+
+# Each block checks this many queries, shared among its heads: on real H3 128 each, which is one tile of a fused kernel.
+# In each head, this many of them are the sound's, which only check the kernel.
+CHECKED_QUERIES, CHECKED_SOUND_QUERIES = 56 * 128, 8
+
+# A block aims at the ceiling, and its heads are computed again only past this multiple of it, as its error moves by a
+# few percent from step to step. A block is not waited for if its error would have to grow by the second factor.
+CEILING_SLACK, SAFE_FACTOR = 1.1, 2
+
+# One head in this many tries each form, at this share, before the block's first sparse step. A block that then stays
+# dense tries its best form again in these sparse steps, as attention sharpens while the noise goes.
+TRIED_ONE_IN, TRIED_KEPT, TRIED_AGAIN_AT = 10, LEAST_COST, (1, 4, 16)
+
+# The hidden state is moved, and q, k and v are copied, in this many parts, which keeps both below the kernel's memory.
+PERMUTED_IN_PARTS, COPIED_IN_PARTS = 8, 4
 
 # On a CPU the kernel builds its score matrix several times over, so a call gets only as many heads as have this many.
 REFERENCE_SCORES = 2**26

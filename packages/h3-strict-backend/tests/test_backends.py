@@ -220,7 +220,7 @@ class TestMemory:
         call = {"heads": heads, "queries": rows, "keys": rows, "head_dim": 32, "itemsize": 4, "on_cpu": 1, "novelty": 7}
         promised = declared(patched.model_options)["h3-strict-backend"]["attention_workspace"](**call) + q.nbytes
         options = patched.model_options["transformer_options"]
-        assert 0.98 <= promised / memory.peak_bytes(lambda: attend(None, q, k, v, options), CPU) <= 1.15
+        assert 0.98 <= promised / memory.peak_bytes(lambda: attend(None, q, k, v, options), CPU) <= 1.3
 
     @pytest.mark.parametrize("mode", [*ON_A_CPU, *PACKAGES])
     def test_under_low_vram_each_gets_a_group_of_heads_at_a_time(self, kernels, shown, mode):

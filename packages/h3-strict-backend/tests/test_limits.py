@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from h3_common.host.attention import attend
-from h3_common.memory.limits import Limit, padded
 from h3_common.model.attention import OVERRIDE_SLOT
-from h3_strict_backend.evidence.tally import TALLY_KEY, Tally
+from h3_common.model.limits import Limit, padded
 from h3_strict_backend.kernels.backends import BACKENDS
-from h3_strict_backend.kernels.override import StrictOverride
-from h3_strict_backend.kernels.score_chunks import ScoreChunks
+from h3_strict_backend.kernels.kernel import CallSize, Kernel
+from h3_strict_backend.override import Override
+from h3_strict_backend.records import RECORD_KEY, CallRecord
 
 
 def views(rows, heads=56, head_dim=128, device="meta"):
@@ -28,7 +28,8 @@ def through(backend, q, k, v):
         calls.append([given if isinstance(given, torch.Tensor) else given.peek() for given in args[:3]])
         return attention_pytorch(*args, **kwargs)
 
-    return attend(None, q, k, v, {OVERRIDE_SLOT: StrictOverride(replace(backend, sign=None), kernel)}), calls
+    override = Override(backend.mode, Kernel(replace(backend, sign=None), kernel), q.shape[1])
+    return attend(None, q, k, v, {OVERRIDE_SLOT: override}), calls
 
 
 @pytest.mark.parametrize("heads", [56, 4])
@@ -62,8 +63,7 @@ def test_no_kernel_gets_offsets_past_32_bits(mode, rows):
 @pytest.mark.parametrize("mode", ["sub_quad", "split"])
 @pytest.mark.parametrize("rows", [15_399, 37_710, 109_062, 400_000])
 def test_score_matrices_stay_within_32_bits_and_the_size_of_the_keys(mode, rows):
-    backend = BACKENDS[mode]
-    chunks = ScoreChunks.of(backend.limit, backend.queries_per_score, 56, rows, rows, 128)
+    chunks = Kernel(BACKENDS[mode], print).largest_chunk(CallSize(56, rows, rows, 128, 2))
     assert chunks.heads * chunks.queries * rows <= min(2**31 - 1, 56 * rows * 128)
 
 
@@ -71,11 +71,12 @@ def test_score_matrices_stay_within_32_bits_and_the_size_of_the_keys(mode, rows)
 @pytest.mark.parametrize("rows, heads", [(600, 40), (1300, 3)])
 def test_chunking_the_scores_changes_no_bit(mode, rows, heads):
     q, k, v = views(rows, heads, 32, "cpu")
-    function, tally = get_attention_function(mode), Tally()
-    assert ScoreChunks.of(Limit(), 1, heads, rows, rows, 32)
-    result = attend(None, q, k, v, {OVERRIDE_SLOT: StrictOverride(BACKENDS[mode], function), TALLY_KEY: tally})
+    function, record = get_attention_function(mode), CallRecord()
+    kernel = Kernel(BACKENDS[mode], function)
+    assert kernel.largest_chunk(CallSize.of(q, k)) != CallSize.of(q, k)
+    result = attend(None, q, k, v, {OVERRIDE_SLOT: Override(mode, kernel, heads), RECORD_KEY: record})
     assert torch.equal(result, function(q, k, v, heads, skip_reshape=True))
-    assert (tally.calls, tally.queries) == (1, q.numel())
+    assert (record.found.calls, record.found.queries) == (1, q.numel())
 
 
 @pytest.mark.parametrize("mode", BACKENDS)

@@ -5,7 +5,6 @@ import re
 from contextlib import contextmanager
 from dataclasses import replace
 
-import comfy.model_management
 import comfyui_version
 import pytest
 import torch
@@ -14,6 +13,7 @@ from comfy.ldm.modules import attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from h3_common.host.attention import attend
 from h3_common.model.attention import OVERRIDE_SLOT
 from h3_common.model.schedule import Schedule
 from h3_common.node.report import Reporter
@@ -23,12 +23,10 @@ from h3_kit import foreign, host, quantised, weights
 from h3_kit.layers import BeforeBlocks, BeforeCalls
 from h3_kit.sampling import Shape, blocks_run, drawn, sample
 from h3_kit.survival import SHORT, Survives
-from h3_strict_backend.evidence.tally import Layout
-from h3_strict_backend.kernels.backends import BACKENDS
-from h3_strict_backend.kernels.override import StrictOverride
 from h3_strict_backend.patch import apply_strict
+from h3_strict_backend.records import RunRecord
 from h3_strict_backend.sampling.finite import Peaks
-from h3_strict_backend.sampling.run import EarlierRuns, Verifier
+from h3_strict_backend.sampling.run import EarlierRuns, int8_at_risk
 
 JOB = replace(SHORT, steps=3)
 
@@ -161,7 +159,7 @@ class TestBypasses:
             return torch.cat([dense, h3.Attention.forward(blocks[1].attn, x[half:], rope_freqs[:, half:], rest)])
 
         patched = with_object(strict(model), "blocks.1.attn.forward", sparse)
-        assert stopped(patched, r"step 2 of 3, block 1 sent only (4\d|50)% of its attention") == 1
+        assert stopped(patched, r"step 2 of 3, block 1 sent the attention of only \d+ of its \d+ rows") == 1
 
     def test_a_replacement_that_calls_the_block_by_itself_without_the_options(self, model, blocks):
         def direct(args, extra):
@@ -215,6 +213,26 @@ class TestBypasses:
 
 
 class TestWhatIsFine:
+    @pytest.mark.parametrize("place", ["slot", "attn"])
+    def test_a_block_that_computes_only_the_sounds_rows(self, model, blocks, shown, place):
+        attn, sound = blocks[2].attn, slice(-JOB.shape.rows, 2 * JOB.shape.ticks - JOB.shape.rows)
+
+        def of_the_sound(x, rope_freqs, transformer_options):
+            q, k, v = attn.qkv_proj(x).view(1, len(x), 3, attn.heads, -1).transpose(1, 3).unbind(2)
+            result = torch.zeros_like(x)
+            result[sound] = attn.out_proj(attend(attn, q[:, :, sound], k, v, transformer_options)[0])
+            return result
+
+        def in_the_slot(args, extra):
+            return {"img": args["img"] + of_the_sound(args["img"], None, args["transformer_options"])}
+
+        if place == "slot":
+            theirs = replaced(model, 2, in_the_slot)
+        else:
+            theirs = with_object(model, "blocks.2.attn.forward", of_the_sound)
+        assert sample(strict(theirs), JOB).equals(sample(theirs, JOB))
+        assert f"{3 * len(blocks)} attention calls verified" in shown[-1]
+
     def test_a_foreign_cache_that_skips_its_block(self, model, blocks, shown):
         def skipping(args, extra):
             shift, scale, *_ = blocks[4].adaln_proj(args["t_emb"])
@@ -373,7 +391,7 @@ class TestNotFinite:
         stopped(strict(replaced(model, 0, spoil)), f"step {step} of 4, the model's video output is not finite", job)
 
     @pytest.mark.parametrize("spoilt", [1, 2, 3])
-    def test_in_steps_that_a_cache_computes_after_they_were_reported(self, spoilt):
+    def test_in_predictions_at_the_sigmas_of_steps_that_were_reported(self, spoilt):
         schedule = Schedule.even(6)
         peaks = Peaks(schedule)
         for step in (1, 2, 3):
@@ -442,7 +460,7 @@ class TestTheReceipt:
         receipt = shown[-1]
         assert f"{2 * 3 * len(blocks)} attention calls verified" in receipt
         assert re.search(r"Kernel: SDPA \w+_attention", receipt)
-        for fact in ("Backend pytorch", "float32", "Token refiner, not verified: attention_"):
+        for fact in ("Backend pytorch", "float32", "which is not checked: attention_"):
             assert fact in receipt
         versions = torch.__version__, version("comfy-kitchen"), comfyui_version.__version__
         assert "torch {}, comfy-kitchen {}, ComfyUI {}".format(*versions) in receipt
@@ -455,15 +473,13 @@ class TestTheReceipt:
         assert happened.startswith("Sampled 3 steps with ")
         assert not re.search(r"\b(hit|span|rows|gate|audited|blocks?|kernel|calls)\b", happened + to_do)
         assert max(len(happened), len(to_do)) <= 120
+        assert mode == "fastest" or "Mode sparse is faster" in to_do
 
-    @pytest.mark.parametrize("rows, heads, at_risk", [(1_000, 4, False), (6_000_000, 4, True), (6_000_000, 1, False)])
-    def test_int8_layers_past_their_own_limit_are_pointed_out(self, monkeypatch, rows, heads, at_risk):
-        monkeypatch.setattr(comfy.model_management, "get_free_memory", lambda *_: 2**34)
+    @pytest.mark.parametrize("rows, at_risk", [([1_000], False), ([6_000_000], True), ([], False)])
+    def test_int8_layers_past_their_own_limit_are_pointed_out(self, model, rows, at_risk):
         net = quantised.model(weights.build(weights.SMALL, 1).state_dict(), "int8").model.diffusion_model
-        verifier = Verifier(StrictOverride(BACKENDS["pytorch"], attention.attention_pytorch), Schedule((1.0, 0.0)))
-        layout = Layout(torch.Size((1, heads, rows, 32)), (), torch.bfloat16, torch.device("cuda"), False)
-        verifier.findings.kernels[layout] = "SDPA"
-        assert verifier.int8_at_risk(net) == at_risk
+        assert int8_at_risk(net, RunRecord(whole_rows=rows)) == at_risk
+        assert not int8_at_risk(model.model.diffusion_model, RunRecord(whole_rows=rows))
 
     def test_another_seed_or_size_keeps_the_fingerprint(self, model, shown):
         sample(strict(model), JOB)
@@ -487,3 +503,16 @@ class TestTheReceipt:
         with sdpa_kernel(SDPBackend.MATH):
             sample(apply_strict(model, "pytorch", Reporter("Strict", "2"), earlier), JOB)
         assert "differs" not in shown[-1]
+
+    def test_and_so_has_a_node_of_the_same_id_in_another_workflow(self, model, pack, shown, monkeypatch):
+        server, earlier = pack._common.host.server, pack.sampling.run.EarlierRuns()
+        monkeypatch.setattr(server, "executing", lambda: ("a prompt", "3"))
+
+        def in_workflow(mode, sampler, seed):
+            prompt = {"3": {"class_type": sampler, "inputs": {"seed": seed}}}
+            monkeypatch.setattr(server, "job", lambda *_: server.Job("a prompt", "running", prompt))
+            sample(pack.patch.apply_strict(model, mode, Reporter("Strict"), earlier), replace(JOB, steps=1))
+            return "may not match" in shown[-1]
+
+        runs = ("pytorch", "KSampler", 1), ("split", "SamplerCustom", 1), ("split", "KSampler", 2)
+        assert [in_workflow(*run) for run in runs] == [False, False, True]

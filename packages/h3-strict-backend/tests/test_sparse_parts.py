@@ -1,162 +1,168 @@
-"""The parts of mode `sparse`: the order of the rows, the survey against kitchen's kernel, and the allocation."""
+"""The parts of mode `sparse`: the order of the rows, the choice of a form, the dense start, and the kit's stand-in."""
 
-import itertools
+import math
 
+import comfy.samplers
 import comfy_kitchen
 import pytest
 import torch
-from hypothesis import given, settings
+from comfy.ldm.minimax.model import PackedLayout
+from hypothesis import given
 from hypothesis import strategies as st
 
 from h3_common.model.schedule import Schedule
-from h3_kit.given_attention import kept_tiles
+from h3_kit import plain_sol
 from h3_strict_backend import tuning
-from h3_strict_backend.kernels.workspace import CallSize
-from h3_strict_backend.sparse import sol, survey
-from h3_strict_backend.sparse.allocation import DENSE, Allocation
-from h3_strict_backend.sparse.ledger import Ledger, Timing
-from h3_strict_backend.sparse.order import TILE, Order, in_strips
-from h3_strict_backend.sparse.steps import dense_steps
+from h3_strict_backend.evidence.reference import PICTURE, REFERENCE_VIDEO, SOUND
+from h3_strict_backend.kernels.kernel import CallSize
+from h3_strict_backend.sparse import sol
+from h3_strict_backend.sparse.block import checked_queries
+from h3_strict_backend.sparse.choice import choose, dense_steps, roughness
+from h3_strict_backend.sparse.order import Order, in_cubes, pieces_of
+from h3_strict_backend.sparse.sol import TILE
 
 CPU = torch.device("cpu")
+GRIDS = st.tuples(st.integers(1, 9), st.integers(1, 11), st.integers(1, 11))
 
 
-def drifting(rows, heads, seed=0, head_dim=16):
-    """q, k and v as `[heads, rows, head_dim]`, in which neighbouring rows are alike and the keys have a large mean."""
-    generator = torch.Generator().manual_seed(seed)
+def layout_of(grid, references=(), text=7, ticks=5):
+    """A reference of one frame is a still."""
+    refs = [
+        {"kind": "video" if t > 1 else "image", "latent_t": t, "latent_h": 2 * h, "latent_w": 2 * w, "ref_audio_t": 3}
+        for t, h, w in references
+    ]
+    return PackedLayout(text, grid[0], 2 * grid[1], 2 * grid[2], ticks, refs=refs)
+
+
+def drifting(rows, heads, head_dim=128):
+    """q, k and v as `[1, rows, heads, head_dim]`. Neighbouring rows are alike, and the keys have a large mean."""
+    generator = torch.Generator().manual_seed(0)
     coarse = torch.randn(3 * heads, head_dim, rows // 40 + 2, generator=generator)
-    smooth = torch.nn.functional.interpolate(coarse, rows, mode="linear").mT.reshape(3, heads, rows, head_dim)
-    q, k, v = 2 * smooth + torch.randn(smooth.shape, generator=generator)
+    smooth = torch.nn.functional.interpolate(coarse, rows, mode="linear").view(3, 1, heads, head_dim, rows)
+    q, k, v = (smooth + torch.randn(smooth.shape, generator=generator) / 2).permute(0, 1, 4, 2, 3).contiguous()
     return q, k + 3, v
 
 
 class TestOrder:
-    @given(st.tuples(st.integers(1, 9), st.integers(1, 19), st.integers(1, 19)), st.integers(0, 70), st.integers(0, 70))
-    def test_only_the_picture_moves_and_all_before_it_is_exact(self, grid, text, sound):
-        rows = text + sound + grid[0] * grid[1] * grid[2]
-        order = Order.of(grid, sound, rows, CPU)
-        assert order.rows.sort().values.tolist() == list(range(rows))
-        assert order.rows[: text + sound].tolist() == list(range(text + sound))
-        assert text + sound <= order.exact_tiles * TILE < text + sound + TILE
+    @given(GRIDS, st.lists(GRIDS, max_size=3), st.booleans())
+    def test_only_videos_are_sparse_and_each_row_keeps_its_modulation(self, grid, references, sparse_references):
+        layout = layout_of(grid, references)
+        pieces = pieces_of(layout, sparse_references)
+        order, videos = Order.of(pieces, CPU), [each for each in references if each[0] > 1 and sparse_references]
+        assert [piece.grid for piece in pieces if piece.grid] == [*videos, grid]
+        assert order.rows[order.places].tolist() == list(range(layout.seq_len))
+        exact = layout.seq_len - sum(map(math.prod, [*videos, grid]))
+        assert exact <= order.exact_tiles * TILE < exact + TILE
+        for stream, (start, stop) in order.streams.items():
+            rows = [row for piece in pieces if piece.stream == stream for row in range(*piece[:2])]
+            assert sorted(order.rows[start:stop].tolist()) == rows
+            assert stop <= exact if stream == SOUND else start >= exact
+        moved = order.moved([(start, stop, torch.arange(start, stop)) for start, stop, _ in layout.segments])
+        assert torch.equal(torch.cat([rows for *_, rows in moved]), order.rows)
+        assert [start for start, *_ in moved] == [0, *(stop for _, stop, _ in moved[:-1])]
 
-    def test_a_tile_is_a_square_that_touches_the_next(self):
-        grid, tile = (3, 24, 32), (1, 8, 8)
-        places = torch.stack(torch.unravel_index(in_strips(grid, CPU), grid), 1).view(-1, TILE, 3)
-        assert (places.amax(1) - places.amin(1) + 1).unique(dim=0).tolist() == [list(tile)]
-        assert ((places.amin(1).diff(dim=0) / torch.tensor(tile)).abs().sum(1) == 1).all()
+    def test_a_modulation_that_splits_a_video_is_not_moved(self):
+        layout = layout_of((4, 4, 4))
+        start, stop, _ = layout.segments[-1]
+        assert Order.of(pieces_of(layout, True), CPU).moved([(start, start + 9, 0), (start + 9, stop, 1)]) is None
 
+    def test_a_tile_is_a_cube_that_touches_the_next(self):
+        grid = 8, 12, 16
+        places = torch.stack(torch.unravel_index(in_cubes(grid, CPU), grid), 1).view(-1, TILE, 3)
+        assert (places.amax(1) - places.amin(1) + 1).unique(dim=0).tolist() == [[4, 4, 4]]
+        assert (places.amin(1).diff(dim=0).abs().sum(1) == 4).all()
 
-@pytest.mark.parametrize("dtype, within", [(torch.float32, 0.001), (torch.bfloat16, 0.02), (torch.float16, 0.02)])
-def test_the_survey_foretells_kitchens_error_and_work_at_every_threshold(dtype, within):
-    order = Order.of((3, 13, 15), 30, 655, CPU)
-    q, k, v = (x.to(dtype) for x in drifting(655, 2))
-    picture, sound = survey.sample(order, 2, seed=0)
-    assert picture[0].tolist() == list(range(70, 655))  # With so few heads, the sample is the whole picture.
-    found = survey.Survey(q, k, v, order, picture, sound)
-    exact = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float())[:, order.rows]
-    copies = [x[:, order.rows].transpose(0, 1)[None].contiguous() for x in (q, k, v)]
-    lengths = torch.tensor([TILE] * 10 + [15.0])
-    for option, threshold in enumerate(tuning.THRESHOLDS, 1):
-        answer = sol.attend(*copies, threshold, order.exact_tiles)[0]
-        true = (answer.transpose(0, 1) - exact)[:, 70:].norm(dim=(1, 2)) / exact[:, 70:].norm(dim=(1, 2))
-        assert found.options.squared_errors[:, option].sqrt() == pytest.approx(true, abs=within)
-        picture_error, sound_error = found.squared_errors(answer[order.rows.argsort()]).sqrt()
-        assert picture_error == pytest.approx(true, abs=within)
-        assert sound_error.max() < within
-        kept = kept_tiles(*copies[:2], threshold, [0, 2], [0, 2]).float() @ lengths / 655
-        assert found.options.shares[:, option] == pytest.approx(kept[:, torch.arange(70, 655) // TILE].mean(1))
-    assert true.min() > 0.1
+    @pytest.mark.parametrize("text", [1, 54, 100])
+    def test_cubes_start_where_the_kernels_tiles_do(self, text):
+        layout = layout_of((8, 8, 8), [(4, 8, 4)], text)
+        order = Order.of(pieces_of(layout, True), CPU)
+        tiles = order.rows[order.exact_tiles * TILE :].split(TILE)
+        cubes = [[len(axis.unique()) for axis in layout.position_ids[tile].T] == [4, 4, 4] for tile in tiles]
+        assert cubes.count(False) <= 2  # Each video's last cube is spread over the tiles at its ends.
 
-
-def test_the_judges_count_of_tiles_is_kitchens():
-    q, k, _ = (x.transpose(0, 1)[None] for x in drifting(655, 2, head_dim=128))
-    marks = torch.nn.functional.one_hot(torch.arange(655) // TILE, 128).float()[None, :, None].expand_as(q)
-    reached = comfy_kitchen.sol_attn(q, k, marks, 0.5, 0.01, [0, 1], [0, 2], tail=False)[0, ::TILE, :, :11] > 0
-    assert torch.equal(reached.transpose(0, 1), kept_tiles(q, k, 0.5, [0, 1], [0, 2]))
-    assert 0.3 < reached.float().mean() < 0.8
-
-
-def test_the_sample_reaches_every_frame_line_and_column_of_a_real_clip():
-    grid = 107, 24, 42
-    order = Order.of(grid, 1206, 109_062, CPU)
-    picture, sound = survey.sample(order, 56, seed=3)
-    reached = torch.unravel_index(order.rows[picture] - 1206, grid)
-    assert tuple(len(axis.unique()) for axis in reached) == grid
-    assert 0 <= sound.min() <= sound.max() < 1206
+    def test_the_check_reaches_every_frame_line_and_column_of_a_real_clip(self):
+        layout = layout_of((107, 24, 42), [(37, 15, 27)], ticks=603)
+        order = Order.of(pieces_of(layout, True), CPU)
+        sample = checked_queries(order, 56)
+        assert sample.rows.shape == (56, 128)
+        checked = dict(zip(sample.counts, order.rows[sample.rows].split(list(sample.counts.values()), 1), strict=True))
+        for stream, grid in ((PICTURE, [107, 24, 42]), (REFERENCE_VIDEO, [37, 15, 27])):
+            assert [len(axis.unique()) for axis in layout.position_ids[checked[stream].flatten()].T] == grid
 
 
-def curves(heads, seed):
-    """Heads whose errors differ a hundredfold."""
-    generator = torch.Generator().manual_seed(seed)
-    shares = torch.tensor([1, 0.6, 0.4, 0.25, 0.1]) ** (0.7 + 0.6 * torch.rand(heads, 1, generator=generator))
-    return survey.Options((10 ** (-2 * torch.rand(heads, 1, generator=generator)) * (1 - shares)) ** 2, shares)
+class TestChoice:
+    ROUGHNESS = st.dictionaries(st.sampled_from(list(tuning.FORMS)), st.floats(1e-3, 2), min_size=1)
 
+    @given(ROUGHNESS, st.floats(0.001, 1), st.integers(12_288, 300_000), st.floats(0, 1))
+    def test_it_keeps_the_ceiling_and_is_faster_than_dense(self, block, ceiling, rows, pairs):
+        if choice := choose(block, ceiling, rows, pairs):
+            assert -math.log(choice.kept) * block[choice.form] <= ceiling * 1.0001
+            assert 1.26 * (1 - pairs * (1 - choice.kept)) + 2500 / rows < 1  # as published for an RTX 4090
 
-def allocated(options, bound, groups=None, earlier=None, neighbour=None):
-    heads = len(options.shares)
-    allocation = Allocation(heads, bound, earlier, neighbour)
-    parts = zip(*(table.split(groups or heads) for table in options), strict=True)
-    chosen = [option for part in parts for option in allocation.choose(survey.Options(*part))]
-    error, share = (float(table[range(heads), chosen].mean()) for table in options)
-    return allocation, chosen, error**0.5, share
+    def test_an_accurate_block_is_not_pushed_up_to_the_ceiling(self):
+        block = {tuning.PLAIN: roughness(0.04, 0.13)}
+        assert choose(block, 0.17, 37_710, 1) == choose(block, 1, 37_710, 1)
+        assert choose(block, 0.17, 37_710, 1).error < 0.06
 
+    def test_regrouping_must_earn_its_time_which_a_longer_clip_does(self):
+        block = {tuning.EXTRA_KEYS: 0.07, tuning.REGROUPED: 0.055}
+        forms = [choose(block, 0.17, rows, 1).form for rows in (15_399, 109_062)]
+        assert forms == [tuning.EXTRA_KEYS, tuning.REGROUPED]
 
-class TestAllocation:
-    @settings(max_examples=30)
-    @given(st.integers(1, 56), st.floats(0.001, 1), st.integers(1, 9), st.sampled_from(["earlier", "neighbour", None]))
-    def test_the_bound_holds_whatever_the_forecast_and_the_groups_change_nothing(self, heads, bound, groups, known):
-        misleading = {known: allocated(curves(heads, 1), bound)[0]} if known else {}
-        _, chosen, error, _ = allocated(curves(heads, 0), bound, **misleading)
-        assert error <= bound * 1.0001
-        assert allocated(curves(heads, 0), bound, groups, **misleading)[1] == chosen
-
-    @pytest.mark.parametrize("seed", range(3))
-    def test_once_the_heads_are_known_it_is_close_to_the_least_work(self, seed):
-        options = curves(6, seed)
-        every = torch.tensor(list(itertools.product(range(5), repeat=6)))
-        errors, shares = (table[range(6), every].mean(1) for table in options)
-        share = allocated(options, 0.1, earlier=allocated(options, 0.1)[0])[3]
-        assert share <= shares[errors <= 0.1**2].min() + 0.05
-
-    def test_a_head_that_cannot_be_sparse_runs_dense(self):
-        options = curves(8, 0)
-        options.squared_errors[2, 1:], options.squared_errors[5, 1:] = 0.9, torch.inf
-        chosen = allocated(options, 0.17)[1]
-        assert [head for head, option in enumerate(chosen) if option == DENSE] == [2, 5]
-
-    def test_the_kernels_own_rounding_comes_out_of_the_next_allowance(self):
-        options = curves(56, 0)
-        first, chosen, _, _ = allocated(options, 0.17)
-        first.learn(chosen, torch.full((56,), 0.12**2))
-        for known in ("earlier", "neighbour"):
-            _, then, error, _ = allocated(options, 0.17, **{known: first})
-            sparse = sum(option != DENSE for option in then) / 56
-            assert 0.15**2 < error**2 + sparse * 0.12**2 * (sum(map(bool, chosen)) / 56) <= 0.17**2
+    def test_a_rough_block_or_one_with_no_form_is_dense(self):
+        assert [choose(block, 0.17, 109_062, 1) for block in ({tuning.PLAIN: 0.5}, {})] == [None, None]
 
 
 @pytest.mark.parametrize(
-    "steps, part, dense",
-    [(1, None, 1), (4, None, 1), (5, None, 1), (8, None, 2), (20, None, 4), (20, (0, 11), 4), (8, (4, 9), 0)],
+    "scheduler, steps, part, adds_noise, dense",
+    [
+        *(("simple", steps, (0, None), True, dense) for steps, dense in ((1, 1), (4, 1), (5, 1), (8, 2), (20, 4))),
+        *((name, 8, (0, 5), True, 2) for name in ("simple", "kl_optimal", "beta", "normal")),
+        *((name, 20, (0, 11), True, 4) for name in ("simple", "kl_optimal")),
+        ("ddim_uniform", 4, (0, None), True, 1),
+        ("simple", 8, (4, None), True, 0),  # an upscale
+        ("simple", 20, (4, None), False, 0),
+        ("simple", 20, (2, None), False, 2),
+    ],
 )
-def test_the_dense_start(steps, part, dense):
-    whole = Schedule.even(steps)
-    assert dense_steps(Schedule(whole.sigmas[slice(*part)]) if part else whole) == dense
+def test_the_dense_start(model, scheduler, steps, part, adds_noise, dense):
+    sigmas = comfy.samplers.calculate_sigmas(model.get_model_object("model_sampling"), scheduler, steps)
+    assert dense_steps(Schedule(tuple(sigmas[slice(*part)].tolist())), adds_noise) == dense
 
 
-def test_the_time_saved_is_at_the_usual_pace_of_the_dense_calls():
-    warming_up, usual, half_the_heads = Timing(9.0, 100), Timing(2.0, 100), Timing(1.0, 50)
-    ledger = Ledger(dense_timings=[warming_up, usual, half_the_heads], sparse_timings=[Timing(0.75, 100)] * 4)
-    assert ledger.seconds_saved() == pytest.approx(4 * 1.25)
-    assert Ledger(sparse_timings=ledger.sparse_timings).seconds_saved() is None
+class TestTheStandIn:
+    @pytest.mark.parametrize("routing", [{"tau": 0.5}, {"topk_ratio": 0.2}])
+    def test_in_its_plain_form_it_is_kitchens_reference(self, routing):
+        inputs, settings = drifting(655, 2), {"sink_blocks": [0, 2], "sink_q": [1, 2], **routing}
+        answer, share = plain_sol.attend(*inputs, **settings)
+        assert torch.allclose(answer, comfy_kitchen.sol_attn(*inputs, **settings), atol=1e-4)
+        assert 0.3 < share < 0.8
+
+    @pytest.mark.parametrize("form", [{"token_aug": 64}, {"key_order_from": 128}])
+    def test_its_other_forms_keep_the_exact_rows_and_lower_the_error_of_scattered_ones(self, form):
+        q, k, v = drifting(1280, 1)
+        scattered = torch.randperm(1280, generator=torch.Generator().manual_seed(0))
+        inputs = [x[:, scattered] for x in ((k - 3) / 2 + q / 4, k, v)]
+        exact = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2)
+        settings = {"sink_blocks": [0, 2], "sink_q": [0, 2], "topk_ratio": 0.1}
+        plain, better = (plain_sol.attend(*inputs, **settings, **more)[0] - exact for more in ({}, form))
+        assert better[:, :128].abs().max() < 1e-4
+        assert better.norm() < plain.norm()
+
+    @pytest.mark.parametrize("kept", [0.03, 0.2, 0.5])
+    def test_the_receipts_share_is_no_more_than_is_left_out(self, kept):
+        order = Order.of(pieces_of(layout_of((8, 16, 17)), True), CPU)
+        exact = [0, order.exact_tiles]
+        _, share = plain_sol.attend(*drifting(order.length, 1, 16), topk_ratio=kept, sink_blocks=exact, sink_q=exact)
+        assert 1 - share - 0.1 < order.left_out(kept) <= 1 - share
 
 
-@pytest.mark.parametrize("rows", [1000, 15_399, 37_710, 109_062, 299_521])
-@pytest.mark.parametrize("heads", [1, 6])
-def test_the_declared_workspace_is_what_the_cuda_kernel_plans(rows, heads):
+@pytest.mark.parametrize("rows", [15_399, 37_710, 109_062, 299_000])
+@pytest.mark.parametrize("heads", [7, 56])
+def test_the_declared_workspace_covers_what_the_cuda_kernel_plans(rows, heads):
     from comfy_kitchen.backends import cuda
 
     if not hasattr(cuda._C, "sol_attn_plan"):
         pytest.skip("needs kitchen's CUDA extension, though no GPU")
-    size = CallSize(heads, rows, rows, 128, 2)
-    planned = cuda._C.sol_attn_plan(1, rows, heads)["total"] + 4 * size.key_bytes
-    assert planned <= sol.workspace(size) <= 1.1 * planned
+    planned = cuda._C.sol_attn_plan(1, rows, heads, token_aug=64)["total"]
+    assert planned <= sol.workspace(CallSize(heads, rows, rows, 128, 2)) <= 1.2 * planned

@@ -15,9 +15,10 @@ from h3_common.model.attention import OVERRIDE_SLOT
 from h3_kit import foreign, host, weights
 from h3_kit.sampling import Job, sample
 from h3_strict_backend.kernels.backends import BACKENDS
+from h3_strict_backend.kernels.kernel import Kernel
 from h3_strict_backend.kernels.needs import Target
-from h3_strict_backend.kernels.override import StrictOverride
-from h3_strict_backend.trial import Trial
+from h3_strict_backend.override import Override
+from h3_strict_backend.self_test import SelfTest
 
 UNAVAILABLE = "ck_int8 is unavailable in this ComfyUI runtime: "
 GPU = torch.device("cuda", 0)
@@ -201,13 +202,13 @@ class TestWhatInt8Needs:
 
 @needs_int8_host
 class TestInt8ReachesKitchen:
-    def override(self):
-        return StrictOverride(BACKENDS["ck_int8"], attention.attention_comfy_kitchen_int8)
+    def kernel(self):
+        return Kernel(BACKENDS["ck_int8"], attention.attention_comfy_kitchen_int8)
 
     def test_its_refusal_is_passed_on_and_nothing_falls_back(self, model):
-        trial = Trial(model.model.diffusion_model.blocks[0].attn, torch.bfloat16, torch.device("cpu"))
+        test = SelfTest(model.model.diffusion_model.blocks[0].attn, torch.bfloat16, torch.device("cpu"))
         with pytest.raises(RuntimeError, match=UNAVAILABLE + "a trial.*must be on the same CUDA device"):
-            trial.require_right(self.override())
+            test.require_right(self.kernel())
 
     def test_by_its_real_signatures_and_holding_no_input_while_it_attends(self, monkeypatch):
         signature = inspect.signature(comfy_kitchen.prequantize_int8_attention)
@@ -226,7 +227,7 @@ class TestInt8ReachesKitchen:
         inputs = [torch.randn(1, 2, 8, 128) for _ in range(3)]
         containers = [attention.AttentionTensorContainer(tensor.clone()) for tensor in inputs]
         handed = [weakref.ref(container.peek()) for container in containers]
-        options = {OVERRIDE_SLOT: self.override()}
+        options = {OVERRIDE_SLOT: Override("ck_int8", self.kernel(), 2)}
         result = h3.optimized_attention(*containers, 2, skip_reshape=True, transformer_options=options)
         q, k, v = inputs
         assert torch.equal(result, ((q @ k.mT * 128**-0.5).softmax(-1) @ v).transpose(1, 2).flatten(2))

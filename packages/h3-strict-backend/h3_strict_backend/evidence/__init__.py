@@ -1,1 +1,1 @@
-"""What shows which kernel ran and how right it was, and the records of it."""
+"""What shows which kernel ran, and how right its answer was."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 
-_SDPA = torch._C._nn.scaled_dot_product_attention  # Other packs replace the name in `torch.nn.functional`.
+SDPA = torch._C._nn.scaled_dot_product_attention  # Other packs replace the name in `torch.nn.functional`.
 
 
 class SdpaWatch(TorchFunctionMode):
@@ -26,7 +26,7 @@ class SdpaWatch(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is _SDPA:
+        if func is SDPA:
             try:
                 self.kernel = f"SDPA {SDPBackend(torch._fused_sdp_choice(*args, **kwargs)).name.lower()}"
             except NotImplementedError:
@@ -85,7 +85,7 @@ class KernelWatch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is _SDPA:
+        if func is SDPA:
             raise FellBack(self._mode, "did not take this call, which was about to fall back to PyTorch attention")
         result = func(*args, **(kwargs or {}))
         self._ran = self._ran or func is self._operator or self._called_by_kernel()
@@ -113,26 +113,33 @@ class KernelWatch(TorchFunctionMode):
 
 
 class AttentionWatch(TorchFunctionMode):
-    """Tells a replacement that computes its block's attention by itself from one that skips the block.
+    """Sees what another pack's code in a block's slot does with that block's attention module.
 
-    A cache may normalise, modulate, compare and add. It has no use for the qkv projection or an attention kernel.
+    It tells a replacement that computes the attention by itself from one that skips the block: a cache may normalise,
+    modulate, compare and add, but has no use for the qkv projection or an attention kernel. And it counts the rows that
+    reach the output projection, which are all the rows whose attention was computed, by whichever kernel.
     """
 
-    def __init__(self, qkv_weights: Sequence[Tensor], rows: int, qkv_width: int) -> None:
+    def __init__(self, qkv_weights: Sequence[Tensor], rows: int, hidden: int, inner: int) -> None:
         super().__init__()
-        self._weights, self._qkv_shape = qkv_weights, (rows, qkv_width)
+        self._weights, self._qkv_shape, self._output_widths = qkv_weights, (rows, 3 * inner), (inner, hidden)
         self.computed = False
+        self.finished_rows = 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not self.computed and isinstance(result, Tensor):
-            # Prefetched and quantised weights reach the operation as copies, so its result is looked at too.
+        if isinstance(result, Tensor):
+            # Prefetched and quantised weights reach the operation as copies, so its shapes are looked at too.
             name = func.__name__
-            self.computed = (
+            projects = any(word in name for word in ("linear", "mm", "matmul")) and result.ndim > 1
+            self.computed = self.computed or (
                 any(word in name for word in ("attention", "attn"))
                 or any(arg is weight for arg in args for weight in self._weights)
-                or (any(word in name for word in ("linear", "mm", "matmul")) and result.shape[-2:] == self._qkv_shape)
+                or (projects and result.shape[-2:] == self._qkv_shape)
             )
+            given = args[0].shape[-1:] if args and isinstance(args[0], Tensor) else ()
+            if projects and (*given, result.shape[-1]) == self._output_widths:
+                self.finished_rows += result.shape[:-1].numel()
         return result

@@ -1,1 +1,1 @@
-"""The dense backends: what each needs, and the override that runs one."""
+"""The dense backends: what each needs, a verified call of one, and the choice of the fastest."""

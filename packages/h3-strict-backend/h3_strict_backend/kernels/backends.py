@@ -1,4 +1,4 @@
-"""The table of backends: each one's function in the host, needs, limits and memory, and the sign that it ran."""
+"""The table of backends: each one's function in the host, needs and limits, and the sign that it ran."""
 
 import inspect
 from dataclasses import dataclass, field
@@ -6,9 +6,9 @@ from typing import Any
 
 from .. import tuning
 from .._common import host
-from .._common.memory.limits import SAGE3_SCORES, Limit
+from .._common.model.limits import SAGE3_SCORES, Limit
 from ..evidence.watch import Sign
-from . import needs, workspace
+from . import needs
 from .needs import Lack, Need, Target
 
 
@@ -23,7 +23,6 @@ class Backend:
     mode: str
     function: str  # its name in the host's attention module
     registered_as: str  # its name in the host's registry
-    workspace: workspace.Formula
     sign: Sign | None = None  # None: torch chooses one of its SDPA kernels in each call
     kernel: str | None = None  # what the receipt calls it
     package: str | None = None  # whose version the receipt gives beside the kernel
@@ -50,21 +49,16 @@ class Backend:
             raise Unavailable(self.mode, needs.replaced(self.function, function))
         return function
 
-    @property
-    def exact(self) -> bool:
-        return self.tolerance <= tuning.EXACT_TOLERANCE
-
     def kernel_name(self) -> str | None:
         return f"{self.kernel} {host.installed.package_version(self.package)}" if self.package else self.kernel
 
 
 _TABLE = (
-    Backend("pytorch", "attention_pytorch", "pytorch", workspace.fused),
+    Backend("pytorch", "attention_pytorch", "pytorch"),
     Backend(
         "ck_int8",
         "attention_comfy_kitchen_int8",
         "comfy_kitchen_int8",
-        workspace.kitchen_int8,
         Sign(functions=("comfy_kitchen.int8_attention", "comfy_kitchen.prequantize_int8_attention")),
         kernel="comfy-kitchen int8",
         since="0.32",
@@ -76,7 +70,6 @@ _TABLE = (
         "sage",
         "attention_sage",
         "sage",
-        workspace.sage,
         Sign(functions=("sageattention.sageattn",)),
         kernel="SageAttention",
         package="sageattention",
@@ -96,7 +89,6 @@ _TABLE = (
         "sage3",
         "attention3_sage",
         "sage3",
-        workspace.sage3,
         Sign(functions=("sageattn3.sageattn3_blackwell",)),
         kernel="SageAttention 3,",
         package="sageattn3",
@@ -117,7 +109,6 @@ _TABLE = (
         "flash",
         "attention_flash",
         "flash",
-        workspace.fused,
         Sign(operator="ops.comfy.flash_attn.default"),
         kernel="flash-attn",
         package="flash_attn",
@@ -134,7 +125,6 @@ _TABLE = (
         "xformers",
         "attention_xformers",
         "xformers",
-        workspace.fused,
         Sign(functions=("xformers.ops.memory_efficient_attention",)),
         kernel="xformers",
         package="xformers",
@@ -144,7 +134,6 @@ _TABLE = (
         "sub_quad",
         "attention_sub_quad",
         "sub_quad",
-        workspace.sub_quadratic,
         Sign(operator="baddbmm"),
         kernel="ComfyUI sub-quadratic",
         queries_per_score=1,
@@ -153,7 +142,6 @@ _TABLE = (
         "split",
         "attention_split",
         "split",
-        workspace.split,
         Sign(operator="Tensor.softmax", retries=True),
         kernel="ComfyUI split",
         queries_per_score=1,

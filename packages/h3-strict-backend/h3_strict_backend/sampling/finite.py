@@ -58,7 +58,7 @@ class Peaks:
         if peak.sigma is None:
             return reported
         schedule, sigma = self._schedule, float(peak.sigma.flatten()[0])
-        # A cache that takes back a skip computes steps that have been reported already.
+        # A sampler may predict at an earlier step's sigma after it has reported that step.
         own = next((step for step in range(reported, -1, -1) if schedule.is_at(step, sigma)), None)
         if own is not None and peak.name == INPUT:  # A step's input is what the step before made.
             return own - 1
@@ -73,12 +73,12 @@ class Peaks:
         return reported - 1 if before_first_prediction or (own is None and low < sigma < high) else reported
 
 
-def likely_cause(fault: Fault, schedule: Schedule, dtypes: set[torch.dtype], mode: str) -> str:
+def likely_cause(fault: Fault, schedule: Schedule, in_float16: bool, mode: str) -> str:
     if fault.name in (INPUT, RESULT):
         return _cause_outside_the_model(fault, schedule.sigmas)
     if fault.name == DENOISED:
         return "a cache, guidance or another patch outside the blocks, whose own output was sound. Remove it."
-    if torch.float16 in dtypes:
+    if in_float16:
         return "float16 overflow, as H3's residuals pass 65,504. Load the model in bfloat16 or float32."
     suspects = "a LoRA, a block patch, the conditioning or a damaged checkpoint"
     if mode == "pytorch":

@@ -1,21 +1,19 @@
-"""What a run's attention was, as text and as a fingerprint. The first two lines are in a video maker's words."""
+"""What a run's attention was, as facts, as text and as a fingerprint. The first two lines are for a video maker."""
 
 import hashlib
 import json
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
 from .._common.node.advice import Advice
-from ..choosing.fastest import FastestOverride
-from ..evidence.reference import Errors, worst
-from ..evidence.tally import Findings
-from ..evidence.trials import Comparison, Measurement
-from ..kernels.override import TITLE
-from ..modes import Override
-from ..sparse.ledger import Ledger
-from ..sparse.override import SparseOverride
-from ..sparse.sol import SPARSE
+from .._common.node.facts import Facts
+from ..evidence.reference import worst
+from ..kernels.fastest import FASTEST, Fastest, listed
+from ..override import Override
+from ..records import RunRecord
+from ..tuning import TITLE
 from . import sparse_words
 
 Settings = dict[str, str]  # All that decides the attention's arithmetic, and nothing of the clip, seed or prompt.
@@ -23,37 +21,39 @@ Settings = dict[str, str]  # All that decides the attention's arithmetic, and no
 REPLACES_PREFERRED = "This checkpoint or LoRA prefers its own attention kernel, and this node replaces it."
 
 
-@dataclass
-class Counts:
-    calls: int = 0
-    blocks: int = 0
-    skipped: int = 0  # blocks, by foreign replacements
-    past_limit: int = 0  # calls
-    steps: int = 0
-
-
 def fingerprint(settings: Settings) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
-
-
-class Risks(NamedTuple):
-    int8_overflow: bool = False
-    preferred_kernel: bool = False  # whether the checkpoint names an attention kernel, which any override turns off
 
 
 @dataclass(frozen=True)
 class Receipt:
     override: Override
+    record: RunRecord
+    steps: int
     settings: Settings
-    counts: Counts
-    findings: Findings
-    ledger: Ledger
     earlier: Sequence[Settings]  # of this node's finished runs, with the latest last
-    risks: Risks
+    int8_at_risk: bool
+    replaces_preferred: bool  # whether the checkpoint names an attention kernel, which any override turns off
+
+    @cached_property
+    def facts(self) -> Facts:
+        record = self.record
+        facts = Facts(mode=self.settings["backend"], fingerprint=fingerprint(self.settings))
+        if measured := [answer["errors"] for answer in record.answers] or list(record.dense_errors.values()):
+            streams = dict.fromkeys(stream for errors in measured for stream in errors)
+            facts["error"] = {stream: max(errors.get(stream, 0) for errors in measured) for stream in streams}
+        if record.answers:
+            facts["attention_left_out"] = record.left_out / record.queries
+            if record.dense_paces and not self._on_cpu:
+                at_dense_pace = statistics.median(record.dense_paces) * record.sparse_queries
+                facts["seconds_saved"] = at_dense_pace - record.sparse_seconds
+        elif self.override.sparse:
+            facts["stood_down"] = sparse_words.why_dense(self.override.sparse, record)
+        return facts
 
     def text(self) -> str:
-        lines = [self._what_happened(), self._what_to_do(), *self._sparse_details(), *self._details(), *self._trial()]
-        if self.risks.preferred_kernel:
+        lines = [self._what_happened(), self._what_to_do(), *self._details()]
+        if self.replaces_preferred:
             remove = Advice(TITLE, "runs", action="remove")
             lines[:0] = REPLACES_PREFERRED, f"For the clip that its makers intend, {remove.give()}."
         return "\n".join(lines)
@@ -71,121 +71,77 @@ class Receipt:
         return [key for key, now in self.settings.items() if now != previous.get(key, now)]
 
     @property
-    def _fastest(self) -> FastestOverride | None:
-        dense = self.override.dense if isinstance(self.override, SparseOverride) else self.override
-        return dense if isinstance(dense, FastestOverride) else None
+    def _on_cpu(self) -> bool:
+        return self.settings["device"] == "cpu"
 
     def _what_happened(self) -> str:
-        steps, choice = self.counts.steps, self.findings.choice
-        sampled = f"Sampled {steps} step{'s' * (steps != 1)} with {self.settings['backend']} attention"
-        if choice is None:
+        sampled = f"Sampled {self.steps} step{'s' * (self.steps != 1)} with {self.facts['mode']} attention"
+        if self.record.answers:
+            return sparse_words.what_happened(self.facts, self._on_cpu)
+        if reason := self.facts.get("stood_down"):
+            return f"Nothing was left out, as {reason}. {sampled}."
+        if self.override.mode != FASTEST:
             return f"{sampled}, and nothing fell back to another."
-        if isinstance(self.override, SparseOverride):
-            if self.ledger.left_out:
-                return sparse_words.what_happened(self.ledger, on_cpu=self._on_cpu)
-            return f"Nothing was left out, as {sparse_words.why_dense(self.override, self.ledger)}. {sampled}."
-        if choice.held:
+        if self.record.held:
             return f"{sampled}, chosen by an earlier segment's trial."
         return f"{sampled}, the fastest here that is accurate enough."
 
-    @property
-    def _on_cpu(self) -> bool:
-        return all(layout.device.type == "cpu" for layout in self.findings.kernels)
-
     def _what_to_do(self) -> str:
         """The most urgent advice only. The details hold the facts behind all of it."""
-        mode, fastest = self.settings["backend"], self._fastest
-        if self.risks.int8_overflow:
+        mode, record, dense, sparse = self.facts["mode"], self.record, self.override.dense, self.override.sparse
+        if self.int8_at_risk:
             add = Advice("H3 Low VRAM", "runs", action="add")
             return f"A clip this long can turn to noise in ComfyUI's int8 layers. To split them, {add.give()}."
         # In mode sparse, a short first pass and its upscale differ by design.
-        by_length = self.override.mode == SPARSE and "backend" in self._changed()
-        if self._changed() and not by_length:
+        if self._changed() and not (sparse and "backend" in self._changed()):
             return self._how_to_match()
-        if isinstance(self.override, SparseOverride) and self.ledger.left_out:
-            return sparse_words.what_to_do(self.override, self.ledger, on_cpu=self._on_cpu)
-        if fastest and any(worst(errors) > fastest.max_error for errors in self.findings.errors.values()):
+        if sparse and record.answers:
+            return sparse_words.what_to_do(sparse, self.facts)
+        if isinstance(dense, Fastest) and worst(self.facts.get("error") or {"": 0}) > dense.max_error:
             exact = _set_mode("pytorch", "runs")
             return f"On this clip it is less accurate than max_error allows. Check the result, or {exact}."
         if "SDPA math" in self.settings["kernel"]:
-            return (
-                f"Long clips will run out of memory with it on this device. For those, {_set_mode('sub_quad', 'runs')}."
-            )
-        too_long = f"This clip is too long for {mode} by itself, and was made safe. " * bool(self.counts.past_limit)
-        if self.override is fastest:
+            lean = _set_mode("sub_quad", "runs")
+            return f"Long clips will run out of memory with it on this device. For those, {lean}."
+        if size := sparse_words.from_what_size(record):
+            return size
+        too_long = f"This clip is too long for {mode} by itself, and was made safe. " * bool(record.past_limit)
+        if self.override.mode == FASTEST:
             return f"{too_long}To repeat this run exactly, {_set_mode(mode, 'repeats the run')}."
-        return f"{too_long}Other segments match this one if they show fingerprint {fingerprint(self.settings)}."
+        faster = " Mode sparse is faster on long clips." * (not sparse)
+        return f"{too_long}Other segments match this one if they show fingerprint {self.facts['fingerprint']}.{faster}"
 
     def _how_to_match(self) -> str:
         changed, last = self._changed(), self.earlier[-1]["backend"]
         if self.settings in self.earlier:  # Perhaps on our advice, which must not lead back again.
-            return f"This segment matches earlier ones (fingerprint {fingerprint(self.settings)}), but not the last."
+            return f"This segment matches earlier ones (fingerprint {self.facts['fingerprint']}), but not the last."
         if "backend" in changed and last != self.override.mode:
             return f"This segment may not match the last one. To match it, {_set_mode(last, 'matches the last')}."
         return f"This segment may not match the last one, as its {changed[0]} changed. Check them side by side."
 
-    def _sparse_details(self) -> Iterator[str]:
-        if isinstance(self.override, SparseOverride) and self.ledger.left_out:
-            yield from sparse_words.details(
-                self.override, self.ledger, self.settings["dense backend"], on_cpu=self._on_cpu
-            )
-
     def _details(self) -> Iterator[str]:
-        settings, counts = self.settings, self.counts
-        yield f"Backend {settings['backend']}, fingerprint {fingerprint(settings)}"
+        settings, record = self.settings, self.record
+        if self.override.sparse and record.answers:
+            yield from sparse_words.details(self.override.sparse, record, self.facts)
+        yield f"Backend {self.facts['mode']}, fingerprint {self.facts['fingerprint']}"
         if change := self.change():
             yield change
-        yield f"{counts.calls} attention calls verified, in {counts.blocks} blocks over {counts.steps} steps"
+        yield f"{record.calls} attention calls verified, in {record.blocks} blocks over {self.steps} steps"
         yield f"Kernel: {settings['kernel']}"
-        if errors := self.findings.errors:
-            block = max(errors, key=lambda block: worst(errors[block]))
-            mode = settings.get("dense backend", settings["backend"])
-            yield f"Worst error of {mode}, of {len(errors)} blocks checked: {_errors(errors[block])}, in block {block}"
+        if errors := record.dense_errors:
+            block, mode = max(errors, key=lambda block: worst(errors[block])), record.backend or self.override.mode
+            yield f"Worst error of {mode}, of {len(errors)} blocks checked: {listed(errors[block])}, in block {block}"
         yield f"Device: {settings['device']}, {settings['type']}, {settings['heads']}"
         yield f"torch {settings['torch']}, comfy-kitchen {settings['comfy-kitchen']}, ComfyUI {settings['ComfyUI']}"
-        yield f"Token refiner, not verified: {settings['token refiner']}"
-        if counts.past_limit:
-            yield f"{counts.past_limit} calls were too long for the kernel's 32-bit limit, and were made safe"
-        if counts.skipped:
-            yield f"{counts.skipped} blocks were skipped by another pack"
+        yield f"ComfyUI reads the prompt with its own attention, which is not checked: {settings['prompt attention']}"
+        if record.past_limit:
+            yield f"{record.past_limit} calls were too long for the kernel's 32-bit limit, and were made safe"
+        if record.skipped:
+            yield f"{record.skipped} blocks were skipped by another pack"
         if "SDPA math" in settings["kernel"]:
             yield "The math kernel builds the whole attention matrix: long clips will run out of memory"
-
-    def _trial(self) -> Iterator[str]:
-        choice, fastest = self.findings.choice, self._fastest
-        if not (fastest and choice and choice.comparison):
-            return
-        yield _heading(choice.comparison, choice.held, fastest.max_error)
-        for found in sorted(choice.comparison.measurements, key=lambda found: (bool(found.failure), found.seconds)):
-            yield _candidate(found, choice.mode, fastest.max_error)
-        for mode, lack in fastest.unavailable.items():
-            yield f"{mode}: passed over, as {lack.constraint.splitlines()[0]}"
-        if self.override is fastest:
-            yield f"Mode {choice.mode} repeats this run"
+        yield from record.trial.splitlines()
 
 
 def _set_mode(mode: str, promise: str) -> str:
     return Advice(TITLE, promise, {"mode": mode}).give()
-
-
-def _heading(comparison: Comparison, held: bool, max_error: float) -> str:
-    length = f"{comparison.rows:,} of {comparison.of_rows:,} rows"
-    whose = "An earlier run's trial" if held else "The trial"
-    return f"{whose} took {_time(comparison.seconds)} on {length}. Time a block, and error (max_error {max_error:g}):"
-
-
-def _candidate(found: Measurement, chosen: str, max_error: float) -> str:
-    if found.failure:
-        return f"{found.mode}: passed over, as {found.failure.splitlines()[0]}"
-    line = f"{found.mode}: {_time(found.seconds)}, {_errors(found.errors)}"
-    if not found.within(max_error):
-        return f"{line}, passed over: above max_error"
-    return f"{line}, chosen" if found.mode == chosen else line
-
-
-def _errors(errors: Errors) -> str:
-    return ", ".join(f"{name} {error:.2g}" for name, error in errors.items())
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"

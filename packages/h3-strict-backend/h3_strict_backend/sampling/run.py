@@ -2,115 +2,123 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from .._common import host
-from .._common.memory.sizes import Sizes
+from .._common.host import patches
 from .._common.model.attention import attention_of
-from .._common.model.schedule import Schedule
+from .._common.model.limits import stock_addressable
+from .._common.model.rows import Rows
 from .._common.node.report import Reporter
-from .._common.run.layer import BlockArgs, Call, Layer, snapshot
+from .._common.run.declarations import LAYERS_KEY
+from .._common.run.layer import BlockArgs, Call, Layer, Lesson, snapshot
 from .._common.run.patch import Run
 from .._common.run.stages import Stage
-from ..evidence.reference import root_mean
-from ..evidence.tally import Findings
-from ..evidence.trials import Trials
-from ..kernels.needs import device_name, type_name
-from ..kernels.override import require_slot
-from ..modes import Override
-from ..sparse.ledger import Ledger
-from ..sparse.override import SparseOverride
-from ..sparse.steps import SPARSE_KEY, SparseCall
-from . import finite
-from .audit import Audit
-from .receipt import REPLACES_PREFERRED, Counts, Receipt, Risks, Settings
-
-AUDIT_KEY = "h3_strict_backend.audit"
+from ..kernels.fastest import Rankings
+from ..override import Override, require_slot
+from ..records import NOT_SDPA, RECORD_KEY, CallRecord, RunRecord
+from ..sparse.call import SparseCall, SparseSettings
+from ..sparse.choice import dense_steps
+from . import checks, finite
+from .audit import Audit, stop_watching
+from .receipt import REPLACES_PREFERRED, Receipt, Settings
 
 
 @dataclass
 class EarlierRuns:
     """All that the pack remembers until ComfyUI stops. It holds no tensor."""
 
-    # These are keyed by node id, because a node with a new input is executed afresh. The last run's come last.
-    settings: dict[str | None, list[Settings]] = field(default_factory=dict)
-    trials: Trials = field(default_factory=dict)
+    # By workflow and node id, because a node with a new input is executed afresh. The last run's come last.
+    settings: dict[tuple[int, str | None], list[Settings]] = field(default_factory=dict)
+    trials: Rankings = field(default_factory=dict)
 
 
 @contextmanager
 def verified(override: Override, reporter: Reporter, earlier: EarlierRuns, run: Run) -> Iterator[None]:
-    verifier = Verifier(override, run.schedule)
+    verifier = Verifier(override, run)
     try:
         require_slot(override, run.options)
         if host.attention.prefers_attention(run.net):
             reporter.warn(REPLACES_PREFERRED)
         run.add_layer(Stage.VERIFY, verifier)
-        run.add_layer(Stage.COUNT, BlockVerifier())
+        run.add_layer(Stage.COUNT, BlockVerifier(verifier.audit))
         # It goes outermost, to see each step once and the result as it is returned, even if a cache replays steps.
-        host.options.add_wrapper(run.options, "sampler_sample", AUDIT_KEY, verifier.sample, outermost=True)
+        host.options.add_wrapper(run.options, "sampler_sample", RECORD_KEY, verifier.sample, outermost=True)
         yield
     except BaseException:
         # Otherwise the last run's receipt would stay on the node, and seem to vouch for this one.
         reporter.show("The run did not finish, so there is no receipt.\nIf it ended in an error, that says what to do.")
         raise
-    if not verifier.counts.calls:
+    record = verifier.record
+    if not record.calls:
         reporter.show("No attention ran, so there is no receipt.\nThere is nothing to do.")
         return
-    settings = verifier.settings(run.net)
-    before = earlier.settings.get(reporter.node_id, [])
-    risks = Risks(verifier.int8_at_risk(run.net), host.attention.prefers_attention(run.net))
-    receipt = Receipt(override, settings, verifier.counts, verifier.findings, verifier.ledger, before, risks)
-    earlier.settings[reporter.node_id] = [*(other for other in before if other != settings), settings]
+    settings, node = _settings(override, record, run.net), (_workflow(), reporter.node_id)
+    before = earlier.settings.get(node, [])
+    prefers = host.attention.prefers_attention(run.net)
+    receipt = Receipt(override, record, verifier.steps, settings, before, int8_at_risk(run.net, record), prefers)
+    earlier.settings[node] = [*(other for other in before if other != settings), settings]
     if change := receipt.change():
         reporter.warn(change)
-    reporter.show(receipt.text())
+    reporter.show(receipt.text(), receipt.facts)
 
 
 class Verifier(Layer):
     """The layer outside other packs' block replacements, and the judge of each step."""
 
-    def __init__(self, override: Override, schedule: Schedule) -> None:
-        self._override, self._schedule = override, schedule
-        self._peaks = finite.Peaks(schedule)
-        self.findings = Findings()
-        self.ledger = Ledger()
-        self.counts = Counts()
+    def __init__(self, override: Override, run: Run) -> None:
+        self._override, self._schedule, self._peaks = override, run.schedule, finite.Peaks(run.schedule)
+        attn, replaced = attention_of(run.net), patches.replaced_parts(run.model)
+        self._may_move = not replaced and not patches.replaced_forward(run.model)
+        self._first_sparse = 0
+        self.audit = Audit(
+            override, run.schedule, attn.heads * attn.head_dim, bool(replaced.keys() & {"block", "attn"})
+        )
+        self.record = RunRecord()
+        self.steps = 0
 
     def savepoint(self) -> Callable[[], None]:
-        return snapshot(self.counts, self.findings, self.ledger, self._peaks)
+        return snapshot(self.record, self._peaks)
 
     def before_call(self, call: Call) -> None:
         require_slot(self._override, call["options"])
-        audit = call["options"][AUDIT_KEY] = Audit(self._override, call, self.findings, self._schedule)
-        if isinstance(self._override, SparseOverride):
-            SparseCall.begin(call, self._schedule, audit.tally, self.ledger)
+        rows = Rows.of(call["latents"], call["net"].patch_size)
+        record = call["options"][RECORD_KEY] = CallRecord(self.record, rows=rows)
+        if self._override.sparse:
+            record.sparse = self._sparse_call(call, self._override.sparse)
         for latent in call["latents"]:
             self._peaks.note(finite.INPUT, latent, call["options"].get("sigmas"))
 
+    def reads_rows(self, call: Call, index: int) -> bool:
+        return False
+
     def before_block(self, call: Call, index: int, args: BlockArgs) -> None:
-        call["options"][AUDIT_KEY].enter_slot(index, args)
+        if (sparse := call["options"][RECORD_KEY].sparse) and not sparse.blocks and args.get("layout"):
+            sparse.layout = args["layout"]  # Later hosts give the one that they use, also in a context window.
+        self.audit.enter_slot(call, index, args)
 
     def after_block(self, call: Call, index: int, args: BlockArgs, result: BlockArgs) -> None:
-        call["options"][AUDIT_KEY].leave_slot(index, args)
+        self.audit.leave_slot(call, index, args)
 
     def after_call(self, call: Call, output: list[Tensor]) -> None:
-        audit = call["options"][AUDIT_KEY]
+        record: CallRecord = call["options"][RECORD_KEY]
         self._peaks.note_output(output, call["options"].get("sigmas"))
-        self.counts.calls += audit.tally.calls
-        self.counts.past_limit += audit.tally.past_limit
-        self.counts.blocks += audit.verified
-        self.counts.skipped += audit.skipped
-        self.findings.errors |= {block: root_mean(heads) for block, heads in audit.tally.squared_errors.items()}
-        if sparse := call["options"].get(SPARSE_KEY):
-            sparse.end(audit.tally)
+        dense_mode = self.record.backend or record.found.backend or self._override.mode
+        checks.conclude(record, dense_mode, self.audit.inner)
+        self.record.add(record.found)
+
+    def lesson(self, call: Call) -> Lesson:
+        return asdict(call["options"][RECORD_KEY].found)
+
+    def relearn(self, call: Call, lesson: Lesson) -> None:
+        self.record.add(RunRecord(**lesson))
 
     def end_call(self, call: Call) -> None:
-        call["options"].pop(SPARSE_KEY, None)
-        if audit := call["options"].pop(AUDIT_KEY, None):
-            audit.stop_watching()
+        if record := call["options"].pop(RECORD_KEY, None):
+            stop_watching(record)
 
     def sample(
         self,
@@ -119,6 +127,7 @@ class Verifier(Layer):
         sigmas: Tensor,
         extra_args: Any,
         callback: Callable[..., Any] | None,
+        noise: Tensor,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
@@ -127,52 +136,43 @@ class Verifier(Layer):
         def on_step(step: int, denoised: Tensor, *rest: Any) -> Any:
             self._peaks.note(finite.DENOISED, denoised)
             self._judge(step)
-            self.counts.steps += 1
+            self.steps += 1
             return None if callback is None else callback(step, denoised, *rest)
 
+        if self._override.sparse and self._schedule.steps > 0:
+            self._first_sparse = dense_steps(self._schedule, adds_noise=bool(noise.any()))
         try:
-            result = executor(model_wrap, sigmas, extra_args, on_step, *args, **kwargs)
+            result = executor(model_wrap, sigmas, extra_args, on_step, noise, *args, **kwargs)
         except IndexError:  # H3 looks its sigma up in a table, which fails like this if the sampler made it NaN.
-            self._require_finite(self.counts.steps)
+            self._require_finite(self.steps)
             raise
         if self._schedule.steps > 0:
             self._peaks.note(finite.RESULT, result)
             self._judge(self._schedule.steps)
         return result
 
-    def settings(self, net: Any) -> Settings:
-        attn, kernels = attention_of(net), self.findings.kernels
-        settings = {
-            "backend": self._mode,
-            "kernel": _listed(kernels.values()),
-            "device": _listed(device_name(layout.device) for layout in kernels),
-            "type": _listed(type_name(layout.dtype) for layout in kernels),
-            "heads": f"{attn.heads} heads of {attn.head_dim}",
-            "token refiner": host.attention.default_attention().__name__,
-            **host.installed.versions(),
-        }
-        if isinstance(self._override, SparseOverride) and self.ledger.left_out and self.findings.choice:
-            settings["dense backend"] = self.findings.choice.mode
-            settings["max_sparse_error"] = f"{self._override.max_sparse_error:g}"
-        return settings
-
-    def int8_at_risk(self, net: Any) -> bool:
-        """Whether int8 projections ran whole past their own 32-bit limit, which no attention override can mend."""
-        longest = max(self.findings.kernels, key=lambda layout: (layout.shape[-2], layout.shape[1]))
-        if longest.device.type == "cpu" or longest.shape[1] < attention_of(net).heads:  # H3 Low VRAM ran it in parts.
-            return False
-        sizes = Sizes.of(net, longest.shape[-2], longest.dtype, longest.device)
-        return bool(sizes.int8) and sizes.overflows
-
-    @property
-    def _mode(self) -> str:
-        choice = self.findings.choice
-        return choice.mode if choice and not self.ledger.left_out else self._override.mode
+    def _sparse_call(self, call: Call, settings: SparseSettings) -> SparseCall:
+        schedule, sigma = self._schedule, float(call["timestep"].flatten()[0]) / 1000
+        # A sampler may call between two steps' sigmas. That call belongs to the step that it is in.
+        begun = (step for step in range(schedule.steps) if sigma < schedule.sigmas[step] or schedule.is_at(step, sigma))
+        step = max(begun, default=0)
+        return SparseCall(
+            settings,
+            self._override.heads,
+            call["latents"][0].device,
+            call["payload"].get("layout"),
+            self.record.roughness,
+            condition=str(call["options"].get("cond_or_uncond")),
+            step=step,
+            age=step + 1 - self._first_sparse,
+            steps_left=schedule.steps - 1 - step,
+            may_move=self._may_move,
+        )
 
     def _require_finite(self, step: int) -> None:
         if fault := self._peaks.first_fault(step):
-            dtypes = {layout.dtype for layout in self.findings.kernels}
-            cause = finite.likely_cause(fault, self._schedule, dtypes, self._mode)
+            mode = _mode(self._override, self.record)
+            cause = finite.likely_cause(fault, self._schedule, "float16" in self.record.types, mode)
             raise RuntimeError(
                 f"In {self._step(fault.step)}, the {fault.name} is not finite (NaN or inf). Likely cause: {cause}"
             )
@@ -180,12 +180,12 @@ class Verifier(Layer):
     def _judge(self, step: int) -> None:
         self._require_finite(step)
         # No cache can skip a run's first blocks, as it has nothing to put in their place.
-        if not self.counts.blocks and not self.counts.skipped:
+        if not self.record.blocks and not self.record.skipped:
             raise RuntimeError(
                 f"In {self._step(step)}, no block passed through ComfyUI's block slots, so its attention cannot be "
                 "verified: another pack has replaced the model's forward. Remove that pack, or H3 Strict Attention."
             )
-        if None in self.findings.kernels.values():
+        if NOT_SDPA in self.record.kernels:
             raise RuntimeError(
                 f"In {self._step(step)}, pytorch attention never reached torch's SDPA: another pack has replaced "
                 "scaled_dot_product_attention. Disable that pack and restart ComfyUI."
@@ -196,14 +196,70 @@ class Verifier(Layer):
 
 
 class BlockVerifier(Layer):
-    """The layer inside other packs' replacements, which sees each call of the host's own block."""
+    """The layer inside other packs' replacements, which sees each call of the host's own block and moves its rows."""
+
+    def __init__(self, audit: Audit) -> None:
+        self._audit = audit
 
     def before_block(self, call: Call, index: int, args: BlockArgs) -> None:
-        call["options"][AUDIT_KEY].enter_block(index, args)
+        self._audit.enter_block(call, index, args)
+        if sparse := call["options"][RECORD_KEY].sparse:
+            sparse.enter_block(index, args)
 
     def after_block(self, call: Call, index: int, args: BlockArgs, result: BlockArgs) -> None:
-        call["options"][AUDIT_KEY].leave_block(index, args)
+        self._audit.leave_block(call, index, args)
+        if (sparse := call["options"][RECORD_KEY].sparse) and sparse.in_order:
+            sparse.leave_block(args, result, _rows_are_read(call, index + 1))
 
 
-def _listed(values: Iterable[object]) -> str:
-    return " and ".join(sorted({str(value) for value in values}))
+def _rows_are_read(call: Call, index: int) -> bool:
+    """Whether anything but block `index` gets the hidden state from the block before it."""
+    if index == len(call["net"].blocks) or call["foreign"].keys() & {index - 1, index}:
+        return True
+    outer = (layer for stage, layer in call["options"][LAYERS_KEY] if Stage.STACK_CACHE <= stage <= Stage.FOREIGN)
+    return any(layer.watches_blocks(call) and layer.reads_rows(call, index) for layer in outer)
+
+
+def _workflow() -> int:
+    """Tells the running workflow from others by its nodes. A film's segments differ only in their nodes' values."""
+    server, running = host.server.prompt_server(), host.server.executing()
+    prompt = host.server.job(server, running[0]).prompt if server and running else {}
+    return hash(frozenset((node_id, node["class_type"]) for node_id, node in prompt.items()))
+
+
+def _mode(override: Override, record: RunRecord) -> str:
+    """The mode that would repeat the run."""
+    return override.mode if record.answers else record.backend or override.mode
+
+
+def _settings(override: Override, record: RunRecord, net: Any) -> Settings:
+    attn = attention_of(net)
+    settings = {
+        "backend": _mode(override, record),
+        "kernel": _listed(record.kernels),
+        "device": _listed(record.devices),
+        "type": _listed(record.types),
+        "heads": f"{attn.heads} heads of {attn.head_dim}",
+        "prompt attention": host.attention.default_attention().__name__,
+        **host.installed.versions(),
+    }
+    if override.sparse and record.answers:
+        settings["dense backend"] = record.backend
+        settings["max_sparse_error"] = f"{override.sparse.ceiling:g}"
+        settings["reference_video"] = "sparse" if override.sparse.sparse_references else "exact"
+    return settings
+
+
+def int8_at_risk(net: Any, record: RunRecord) -> bool:
+    """Whether int8 projections ran whole past their own 32-bit limit, which no attention override can mend."""
+    attn, rows = attention_of(net), max(record.whole_rows, default=0)
+    return any(
+        host.layouts.layout_name(part.fc2.weight) in (host.layouts.INT8, host.layouts.W4A8)
+        and not stock_addressable(rows, attn.heads * attn.head_dim, part.fc2.in_features)
+        for part in net.blocks.modules()
+        if hasattr(getattr(part, "fc2", None), "in_features")
+    )
+
+
+def _listed(values: Iterable[str]) -> str:
+    return " and ".join(sorted(set(values)))

@@ -4,59 +4,80 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from .. import tuning
 from .._common.node.advice import Advice
-from ..kernels.override import TITLE
-from ..sparse.ledger import Ledger
-from ..sparse.override import SparseOverride
+from .._common.node.facts import Facts
+from ..evidence.reference import PICTURE, REFERENCE_VIDEO, SOUND
+from ..records import RunRecord
+from ..sparse import call
+from ..sparse.call import SparseSettings
 
 # Up to this error, a stream's attention differs from exact by no more than the rounding of a 16-bit type.
 _ROUNDING = 0.01
+_FRAMES_A_SECOND = 24
+_WHY_DENSE = {
+    call.SHORT: "the clip is too short to gain from it",
+    call.NO_ALLOWANCE: "max_sparse_error 0 allows nothing",
+    call.TOO_ROUGH: "max_sparse_error {ceiling:g} allows too little on this clip to save time",
+    call.DENSE_START: "the start of a clip is always computed in full, and this run went no further",
+    call.NO_GAIN: "too much of this job is prompt, sound and references, which stay exact",
+    call.UNKNOWN_ROWS: "another node changes the clip's length inside the model, so the picture cannot be found",
+    call.MASKED: "another node gives the attention a mask or a scale of its own",
+    call.IN_PARTS: "another node computes the attention in parts",
+}
+_FORMS = {tuning.PLAIN: "by place", tuning.EXTRA_KEYS: "by place with extra detail", tuning.REGROUPED: "by likeness"}
 
 
-def what_happened(ledger: Ledger, on_cpu: bool) -> str:
-    saved = ledger.seconds_saved()
+def what_happened(facts: Facts, on_cpu: bool) -> str:
     if on_cpu:  # There the kernel is kitchen's reference, whose time says nothing of a GPU's.
         time = ", which saves no time on a CPU"
-    elif saved is None:
-        time = ", with no dense step to measure the time saved against"
+    elif (saved := facts.get("seconds_saved")) is None:
+        time = ", with no full step to measure the time saved against"
     else:
-        time = f", which {'saved' if saved > 0 else 'cost'} {abs(saved):.1f} s against this run's dense steps"
-    sound = max(sound for _, sound in ledger.block_errors().values())
-    exact = "exact" if sound <= _ROUNDING else f"exact, but for the kernel's rounding ({sound:.0%} at worst)"
-    return f"Left out {ledger.left_out / ledger.queries:.0%} of the attention{time}. The sound's attention was {exact}."
+        time = f", which {'saved' if saved > 0 else 'cost'} {abs(saved):.1f} s against this run's full steps"
+    sound = facts["error"].get(SOUND, 0)
+    exact = "exact" if sound <= _ROUNDING else f"exact, but for rounding ({sound:.0%} at worst)"
+    return f"Left out {facts['attention_left_out']:.0%} of the attention{time}. The sound's attention was {exact}."
 
 
-def why_dense(override: SparseOverride, ledger: Ledger) -> str:
-    if ledger.rows < override.from_rows:
-        return f"the clip is short: {ledger.rows:,} rows, where sparse_from_rows is {override.from_rows:,}"
-    if ledger.heads or not override.max_sparse_error:
-        return f"max_sparse_error {override.max_sparse_error:g} allows nothing on this clip"
-    return "the start of a clip is always dense, and this run went no further"
+def why_dense(settings: SparseSettings, record: RunRecord) -> str:
+    return _WHY_DENSE[record.why_dense or call.DENSE_START].format(ceiling=settings.ceiling)
 
 
-def what_to_do(override: SparseOverride, ledger: Ledger, on_cpu: bool) -> str:
-    if not on_cpu and (ledger.seconds_saved() or 0) < 0:
-        return f"On this GPU and clip, dense attention is faster: {Advice(TITLE, 'runs', {'mode': 'fastest'}).give()}."
-    half = math.floor(round(50 * override.max_sparse_error, 6)) / 100
-    closer = Advice(TITLE, "leaves out less", {"max_sparse_error": half})
-    return f"The clip differs from the dense one. If you see ripples or flicker, {closer.give()}."
-
-
-def details(override: SparseOverride, ledger: Ledger, dense_mode: str, on_cpu: bool) -> Iterator[str]:
-    blocks, head = ledger.block_errors(), max(ledger.heads, key=lambda head: head.picture_error)
-    (step, block), (error, _) = max(blocks.items(), key=lambda entry: entry[1])
-    steps = sorted({step + 1 for step, _ in blocks})
-    queries = sum(timing.queries for timing in ledger.sparse_timings)
-    yield (
-        f"Sparse from step {steps[0]}: {1 - ledger.left_out / queries:.0%} of those steps' attention was computed. "
-        f"Dense attention ran on {dense_mode}"
+def from_what_size(record: RunRecord) -> str | None:
+    if record.why_dense != call.SHORT or not record.frames_to_be_sparse:
+        return None
+    frames = max(record.frames_to_be_sparse)
+    return (
+        f"At this width and height, sparse attention starts at {frames:,} frames "
+        f"({frames / _FRAMES_A_SECOND:,.1f} seconds). With a larger picture it starts sooner."
     )
-    above = ", above max_sparse_error through the kernels' rounding" * (error > override.max_sparse_error + _ROUNDING)
-    yield f"Worst block: {block}, in step {step + 1}, with an error of {error:.2g} in the picture{above}"
-    yield f"Worst head: {head.head} of block {head.block}, in step {head.step + 1}, with {head.picture_error**0.5:.2g}"
-    counts = Counter(head.threshold for head in ledger.heads)
-    dense = counts.pop(None, 0)
-    shares = (f"{threshold:g}: {count / len(ledger.heads):.0%}" for threshold, count in sorted(counts.items()))
-    yield ", ".join([f"Heads by threshold. Dense: {dense / len(ledger.heads):.0%}", *shares])
-    if not on_cpu:
-        yield f"Sparse attention took {sum(timing.seconds for timing in ledger.sparse_timings):.1f} s, with its checks"
+
+
+def what_to_do(settings: SparseSettings, facts: Facts) -> str:
+    if facts.get("seconds_saved", 0) < 0:
+        fastest = Advice(tuning.TITLE, "runs", {"mode": "fastest"})
+        return f"On this GPU and clip, full attention is faster: {fastest.give()}."
+    half = math.floor(round(50 * settings.ceiling, 6)) / 100
+    closer = Advice(tuning.TITLE, "leaves out less", {"max_sparse_error": half})
+    return f"The clip differs from the one with full attention. If you see ripples or flicker, {closer.give()}."
+
+
+def details(settings: SparseSettings, record: RunRecord, facts: Facts) -> Iterator[str]:
+    answers = record.answers
+    yield (
+        f"Sparse from step {min(answer['step'] for answer in answers) + 1}: there at most "
+        f"{1 - record.left_out / record.sparse_queries:.0%} of the attention was computed. "
+        f"Full attention ran on {record.backend}"
+    )
+    for stream, name in ((PICTURE, "picture"), (REFERENCE_VIDEO, "reference video")):
+        if (error := facts["error"].get(stream)) is not None:
+            where = next(answer for answer in answers if answer["errors"].get(stream) == error)
+            above = ", which is above max_sparse_error" * (error > tuning.CEILING_SLACK * settings.ceiling)
+            yield f"Worst {name} error: {error:.2g}, in block {where['block']} of step {where['step'] + 1}{above}"
+    forms = Counter(answer["form"] for answer in answers).most_common()
+    yield "The picture was grouped " + ", ".join(f"{_FORMS[form]} in {n / len(answers):.0%}" for form, n in forms)
+    if mended := sum(answer["dense_heads"] > 0 for answer in answers):
+        yield f"In {mended} of {len(answers)} blocks a part was computed again in full, to stay near max_sparse_error"
+    if record.why_dense not in ("", call.DENSE_START):
+        yield f"Some blocks were computed in full, as {why_dense(settings, record)}"

@@ -1,1 +1,1 @@
-"""The mode `sparse`: survey each head on a sample of queries, give each its own threshold, and check the result."""
+"""The mode `sparse`: put like rows together, compute the part that matters, and check the answer."""

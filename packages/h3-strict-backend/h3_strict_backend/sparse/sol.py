@@ -1,25 +1,33 @@
-"""comfy-kitchen's sparse kernel, Sol: what it needs, one verified call of it, and its memory."""
+"""comfy-kitchen's sparse kernel, Sol: its forms, what it needs, one verified call of it, and its memory.
+
+It takes the rows in tiles of 64. For each tile of queries it computes the tiles of keys that score best, and lets each
+of the others count as one mean key. It is asked for a share of the tiles, not for a threshold on their scores: that is
+as accurate, and tells beforehand how much work a call will be.
+"""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import tuning
-from .._common.memory.attention import FP32
-from .._common.memory.limits import Limit, padded
+from .._common.model.attention_chunks import attend_in_chunks
+from .._common.model.kernels import FP32, kernel_workspace
+from .._common.model.limits import Limit, padded
 from ..evidence.watch import FellBack, KernelWatch, Sign
 from ..kernels import needs
+from ..kernels.kernel import CallSize
 from ..kernels.needs import Lack, Target
-from ..kernels.workspace import CallSize
-from .order import TILE
 
 SPARSE = "sparse"
+TILE = 64  # The kernel calls these blocks. Here that word is taken by the model's.
+NEIGHBOURS = 3  # A tile of queries always gets its own tile of keys, and the ones before and after it.
 HEAD_DIM = 128  # The only size that every backend of kitchen takes. Zeros make up a narrower head, and change nothing.
 
 _REFERENCE = "eager"  # Kitchen's plain implementation builds the whole score matrix, and is slower than any dense one.
 _SIGN = Sign(operator="ops.comfy_kitchen.sol_attn")
-_LIMIT = Limit(row_tile=TILE)
+_OWN_BUFFERS, _ANY_STRIDES = Limit(row_tile=TILE), Limit(elements=2**63)  # It walks its inputs with 64-bit strides.
 _FASTEST = "or choose mode fastest."
 
 
@@ -43,43 +51,64 @@ def lack(target: Target) -> Lack | None:
     )
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, threshold: float, exact_tiles: int) -> Tensor:
-    """On contiguous `[1, rows, heads, head_dim]`, and the same shape back."""
-    import comfy_kitchen
+def attend(q: Tensor, k: Tensor, v: Tensor, form: str, kept: float, exact: int, rows: Tensor | None = None) -> Tensor:
+    """From `[1, heads, rows, head_dim]` to `[1, rows, heads × head_dim]`, computing the share `kept` of the tiles.
 
-    head_dim, exact = q.shape[-1], [0, exact_tiles]
-    if head_dim < HEAD_DIM:
-        q, k, v = (torch.nn.functional.pad(tensor, (0, HEAD_DIM - head_dim)) for tensor in (q, k, v))
-    if _falls_back(q, k, v):
-        raise FellBack(SPARSE, "did not take this call, which was about to fall back to comfy-kitchen's reference")
-    call = partial(
-        comfy_kitchen.sol_attn, q, k, v, tau=threshold, scale=head_dim**-0.5, sink_blocks=exact, sink_q=exact
-    )
-    return KernelWatch(SPARSE, _SIGN).prove(call)[..., :head_dim]
+    The first `exact` tiles are computed whole, as keys and as queries. With `rows` it gets copies, in that order.
+    """
+    settings: dict[str, Any] = {"topk_ratio": kept, "sink_blocks": [0, exact], "sink_q": [0, exact]}
+    if form == tuning.EXTRA_KEYS:
+        settings["token_aug"] = TILE  # More were found to gain nothing on real H3.
+    elif form == tuning.REGROUPED:
+        settings["key_order_from"] = exact * TILE
+    heads = _most_heads(CallSize.of(q, k), copied=rows is not None)
+    return attend_in_chunks(partial(_call, settings, rows), q, k, v, heads, q.shape[2], _ANY_STRIDES)
 
 
 def kernel_name(device: torch.device) -> str:
     return "comfy-kitchen Sol" + ", its reference for a CPU" * (device.type == "cpu")
 
 
-def most_heads(size: CallSize, all_heads: int) -> int:
-    """How many of an attention call's heads the kernel gets at once. A whole block has `all_heads`."""
-    rows = size.keys
-    possible = tuning.REFERENCE_SCORES // rows**2 if size.on_cpu else _LIMIT.most_heads(rows, rows, HEAD_DIM)
-    lean = tuning.ROWS_A_LEAN_CALL // rows if size.heads < all_heads else size.heads
-    return max(1, min(tuning.HEADS_A_CALL, size.heads, possible, lean))
-
-
 def workspace(size: CallSize) -> int:
-    """The bytes of one call of the kernel: the reordered copies of q, k and v, the kernel's own, and its output."""
-    heads, tiles = size.heads, -(-size.keys // TILE)
-    rows = tiles * TILE
-    copies = rows * size.itemsize * (4 * HEAD_DIM + 3 * size.head_dim * (size.head_dim < HEAD_DIM))
-    if size.on_cpu:  # five matrices of scores and two masks at once, and fp32 copies of the inputs
-        return heads * (copies + rows * (rows + tiles) * (5 * FP32 + 2) + 6 * rows * HEAD_DIM * FP32)
-    quantised = rows * 3 * (HEAD_DIM + FP32)  # q, k and v in int8, with their scales
-    routes = tiles * padded(tiles, TILE) * 17 // 8  # For each pair of tiles there is a 16-bit index, and one bit.
-    return heads * (copies + quantised + routes + padded(tiles, TILE) * 18 * HEAD_DIM)  # and the tiles' means
+    """The most bytes that `attend` takes beyond q, k, v and its output."""
+    return max(_workspace(size, copied) for copied in (False, True))
+
+
+def _call(settings: dict[str, Any], rows: Tensor | None, q: Tensor, k: Tensor, v: Tensor, _heads: int) -> Tensor:
+    import comfy_kitchen
+
+    head_dim, inputs = q.shape[-1], [x.transpose(1, 2) for x in (q, k, v)]
+    if rows is not None:
+        inputs = [x.index_select(1, rows) for x in inputs]
+    if head_dim < HEAD_DIM:
+        inputs = [torch.nn.functional.pad(x, (0, HEAD_DIM - head_dim)) for x in inputs]
+    if _falls_back(*inputs):
+        raise FellBack(SPARSE, "did not take this call, which was about to fall back to comfy-kitchen's reference")
+    result = KernelWatch(SPARSE, _SIGN).prove(
+        partial(comfy_kitchen.sol_attn, *inputs, scale=head_dim**-0.5, **settings)
+    )
+    del inputs
+    result = result[..., :head_dim].flatten(2)
+    if rows is None:
+        return result
+    in_place = torch.empty_like(result)
+    in_place[:, rows] = result
+    return in_place
+
+
+def _most_heads(size: CallSize, copied: bool) -> int:
+    rows = size.keys
+    possible = tuning.REFERENCE_SCORES // rows**2 if size.on_cpu else _OWN_BUFFERS.most_heads(rows, rows, HEAD_DIM)
+    return max(1, min(possible, -(-size.heads // tuning.COPIED_IN_PARTS) if copied else size.heads))
+
+
+def _workspace(size: CallSize, copied: bool) -> int:
+    part = size._replace(heads=_most_heads(size, copied), head_dim=HEAD_DIM)
+    tensors = 4 if copied or size.head_dim < HEAD_DIM else int(part.heads < size.heads)  # of q, k, v and the output
+    if not size.on_cpu:
+        return tensors * part.key_bytes + kernel_workspace("sol", **part._asdict())
+    rows = padded(size.keys, TILE)  # The reference holds five matrices of scores, two masks, and fp32 copies.
+    return tensors * part.key_bytes + part.heads * rows * ((rows + rows // TILE) * (5 * FP32 + 2) + 6 * HEAD_DIM * FP32)
 
 
 def _falls_back(q: Tensor, k: Tensor, v: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The trial of `fastest`: time each backend on a real block's q, k and v, and measure its error.
+"""The contest of `fastest`: time each backend on a real block's q, k and v, and measure its error.
 
 Attention costs the same in each head, so a few heads at the run's own length stand for all. Every backend gets one
 head. Those that come close to the best then get as many as time and memory allow. It costs the same for each query
@@ -8,23 +8,52 @@ too, so the backends that take their queries in many small calls start with only
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from .. import tuning
 from .._common.host.out_of_memory import is_out_of_memory
-from .._common.memory.limits import Span
-from ..evidence.reference import Reference
-from ..evidence.tally import TALLY_KEY, Tally, wait_for
-from ..evidence.trials import Comparison, Measurement
+from .._common.model.limits import Span
+from ..evidence.reference import SOUND, Errors, Reference, worst
 from ..evidence.watch import FellBack
-from ..kernels.override import StrictOverride
-from ..kernels.workspace import CallSize
+from .kernel import CallSize, Kernel
+
+
+@dataclass
+class Measurement:
+    mode: str
+    seconds: float = math.inf  # for the attention of a whole block, at the trial's length
+    errors: Errors = field(default_factory=dict)
+    failure: str | None = None
+    ran_out_of_memory: bool = False
+
+    def within(self, max_error: float) -> bool:
+        return self.failure is None and worst(self.errors) <= max_error
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """What a contest found. It holds no tensor."""
+
+    measurements: tuple[Measurement, ...]
+    rows: int  # that the contest took
+    of_rows: int  # that the run had
+    seconds: float  # that the whole contest took
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return any(measured.ran_out_of_memory for measured in self.measurements)
+
+    def best(self, max_error: float) -> Measurement | None:
+        accurate = (measured for measured in self.measurements if measured.within(max_error))
+        return min(accurate, key=lambda measured: measured.seconds, default=None)
 
 
 class Contest:
     def __init__(
-        self, candidates: Sequence[StrictOverride], inputs: Sequence[Tensor], streams: dict[str, Span], all_heads: int
+        self, candidates: Sequence[Kernel], inputs: Sequence[Tensor], streams: dict[str, Span], all_heads: int
     ) -> None:
         """`inputs` are one call's q, k and v, `[1, heads, rows, head_dim]`. A whole block has `all_heads` heads."""
         self._candidates, self._all_heads = candidates, all_heads
@@ -41,8 +70,8 @@ class Contest:
         self._streams = _in_window(streams, start, self._rows)
         self._queries = self._inputs[0].shape[2]
 
-    def run(self, max_error: float) -> Comparison:
-        wait_for(self._inputs[-1].device)
+    def run(self, max_error: float) -> Ranking:
+        _wait_for(self._inputs[-1].device)
         started = time.perf_counter()
         queries = {one.mode: self._first_queries(one) for one in self._candidates}
         measured = self._measure(self._candidates, 1, queries, tuning.FIRST_CALLS)
@@ -59,16 +88,16 @@ class Contest:
             affordable = (heads for heads in range(most, 1, -1) if heads * seconds_a_head <= seconds_left)
             heads = next((heads for heads in affordable if self._fits(close, heads)), 1)
             measured |= self._measure(close, heads, {one.mode: self._queries for one in close}, tuning.FINAL_CALLS)
-        return Comparison(tuple(measured.values()), self._rows, self._size.keys, time.perf_counter() - started)
+        return Ranking(tuple(measured.values()), self._rows, self._size.keys, time.perf_counter() - started)
 
-    def _first_queries(self, candidate: StrictOverride) -> int:
+    def _first_queries(self, candidate: Kernel) -> int:
         return min(self._queries, tuning.FIRST_QUERIES) if candidate.backend.queries_per_score == 1 else self._queries
 
     def _share(self, heads: int, queries: int) -> float:
         """How much of a whole block's attention a call on these heads and queries is."""
         return heads * queries / (self._all_heads * self._queries)
 
-    def _fits(self, candidates: Sequence[StrictOverride], heads: int) -> bool:
+    def _fits(self, candidates: Sequence[Kernel], heads: int) -> bool:
         size = self._size._replace(heads=heads, queries=min(self._rows, self._size.queries), keys=self._rows)
         shared = size.query_bytes + self._copied * (size.query_bytes + 2 * size.key_bytes)
         own = (one.workspace(size) + one.backend.overwrites_keys * size.key_bytes for one in candidates)
@@ -88,22 +117,21 @@ class Contest:
         return q, reference
 
     def _measure(
-        self, candidates: Sequence[StrictOverride], heads: int, queries: dict[str, int], calls: int
+        self, candidates: Sequence[Kernel], heads: int, queries: dict[str, int], calls: int
     ) -> dict[str, Measurement]:
         """`queries` says how many each mode gets."""
         k, v = (tensor[:, -heads:] for tensor in self._inputs[1:])
         samples = {count: self._sample(heads, count) for count in set(queries.values())}
         measured = {one.mode: Measurement(one.mode) for one in candidates}
-        options = {one.mode: {TALLY_KEY: Tally()} for one in candidates}
         for _ in range(calls):  # They take turns, so that a busy moment of the machine slows all alike.
             for one in (one for one in candidates if not measured[one.mode].failure):
                 found, keys = measured[one.mode], k.clone() if one.backend.overwrites_keys else k
                 (q, reference), share = samples[queries[one.mode]], self._share(heads, queries[one.mode])
                 try:
-                    wait_for(keys.device)
+                    _wait_for(keys.device)
                     started = time.perf_counter()
-                    result = one(None, q, keys, v, heads, skip_reshape=True, transformer_options=options[one.mode])
-                    wait_for(result.device)
+                    result = one(q, keys, v, heads, skip_reshape=True)
+                    _wait_for(result.device)
                     found.seconds = min(found.seconds, (time.perf_counter() - started) / share)
                     found.errors = found.errors or reference.errors(result)
                     del result
@@ -118,10 +146,15 @@ class Contest:
 
 def _window_start(streams: dict[str, Span], rows: int, of_rows: int) -> int:
     """A shortened trial takes the rows around the end of the sound, so that it has both streams."""
-    sound_start, sound_stop = streams.get("sound", (0, 0))
+    sound_start, sound_stop = streams.get(SOUND, (0, 0))
     return min(of_rows - rows, max(sound_start, sound_stop - rows // 2))
 
 
 def _in_window(streams: dict[str, Span], start: int, rows: int) -> dict[str, Span]:
     """Where the streams lie among the `rows` rows that begin at `start`."""
     return {name: (max(0, first - start), min(rows, last - start)) for name, (first, last) in streams.items()}
+
+
+def _wait_for(device: torch.device) -> None:
+    """Reading one value waits for all work queued before it, on any kind of device."""
+    torch.zeros((), device=device).item()

@@ -1,8 +1,9 @@
-"""The trial when the node runs: a small attention call, made as an H3 block makes it, on random numbers."""
+"""The test when the node runs: a small attention call, made as an H3 block makes it, on random numbers."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,21 +12,20 @@ from torch import Tensor
 from . import tuning
 from ._common import host
 from ._common.host.out_of_memory import is_out_of_memory
-from ._common.model.attention import OVERRIDE_SLOT
 from .evidence.reference import Reference
-from .evidence.tally import TALLY_KEY, Findings, Tally
-from .evidence.trials import Choice
 from .evidence.watch import FellBack
 from .kernels.backends import Backend, Unavailable
+from .kernels.kernel import Kernel
 from .kernels.needs import Lack, Target, type_name
-from .kernels.override import StrictOverride, require_slot
-from .modes import Override
+from .override import Override, require_slot
+from .records import RECORD_KEY, CallRecord, RunRecord
 from .sparse import sol
-from .sparse.order import TILE
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Trial:
+class SelfTest:
     attn: Any  # a block's attention module
     dtype: torch.dtype
     device: torch.device
@@ -34,34 +34,39 @@ class Trial:
     def target(self) -> Target:
         return Target(self.device, self.dtype, self.attn.head_dim)
 
-    def proven(self, backend: Backend) -> StrictOverride:
-        """An override for `backend`, once it has all that it needs and has given a right answer."""
-        override = StrictOverride(backend, backend.resolve(self.target))
-        self.require_right(override)
-        return override
+    def proven(self, backend: Backend) -> Kernel:
+        """The kernel of `backend`, once it has all that it needs and has given a right answer."""
+        kernel = Kernel(backend, backend.resolve(self.target))
+        self.require_right(kernel)
+        return kernel
 
-    def require_right(self, override: StrictOverride) -> None:
-        options = {OVERRIDE_SLOT: override}
-        self._require_right(override.mode, override.backend.tolerance, lambda fused: self._call(fused, options))
+    def require_right(self, kernel: Kernel) -> None:
+        attend = partial(kernel, heads=tuning.CHECKED_HEADS, skip_reshape=True)
+        self._require_right(kernel.mode, kernel.backend.tolerance, attend)
 
-    def require_sparse_kernel(self) -> None:
-        """With every tile kept, its answer must be that of dense attention."""
+    def sparse_forms(self) -> tuple[str, ...]:
+        """The forms that work here. Without the plain one there is no sparse attention."""
         if lack := sol.lack(self.target):
             raise Unavailable(sol.SPARSE, lack)
+        forms = []
+        for form in tuning.FORMS:
+            # Only the last two tiles are not exact. They are neighbours, so the answer must be that of dense attention.
+            attend = partial(sol.attend, form=form, kept=0.99, exact=math.ceil(tuning.CHECKED_ROWS / sol.TILE) - 2)
+            try:
+                self._require_right(sol.SPARSE, tuning.SOL_TOLERANCE, attend)
+            except Unavailable:
+                if form == tuning.PLAIN:
+                    raise
+            else:
+                forms.append(form)
+        return tuple(forms)
 
-        def attend(fused: Tensor) -> Tensor:
-            q, k, v = (part[None].contiguous() for part in fused.to(self.device).unbind(1))
-            return sol.attend(q, k, v, threshold=0.0, exact_tiles=math.ceil(len(fused) / TILE)).flatten(2)
-
-        self._require_right(sol.SPARSE, tuning.SOL_TOLERANCE, attend)
-
-    def _require_right(self, mode: str, tolerance: float, attend: Callable[[Tensor], Tensor]) -> None:
-        fused = self._fused()
-        reference = Reference(*_views(fused), {"overall": (0, tuning.CHECKED_ROWS)})
+    def _require_right(self, mode: str, tolerance: float, attend: Attend) -> None:
+        reference = Reference(*self._inputs(torch.device("cpu")), {"overall": (0, tuning.CHECKED_ROWS)})
         failed = f"a trial call ({type_name(self.dtype)}, heads of {self.attn.head_dim}, on {self.device}) failed"
         way_out = "Update torch, the kernel's package and the GPU driver, or choose another mode."
         try:
-            (error,) = reference.errors(attend(fused).cpu()).values()
+            (error,) = reference.errors(attend(*self._inputs(self.device)).cpu()).values()
         except FellBack as raised:
             raise Unavailable(mode, Lack(f"{failed}: the kernel {raised.what_happened}", way_out)) from raised
         except Exception as raised:  # A kernel may raise anything, and each is the answer that the trial asks for.
@@ -80,23 +85,17 @@ class Trial:
         `mode` is a backend that it can run, so that `fastest` does not make its choice on these random numbers.
         """
         require_slot(override, options)
-        tally = Tally(Findings(choice=Choice(mode)))
-        self._call(self._fused(), {**options, TALLY_KEY: tally})
-        if not tally.calls:
+        record = CallRecord(RunRecord(backend=mode))
+        host.attention.attend(self.attn, *self._inputs(self.device), {**options, RECORD_KEY: record})
+        if not record.found.calls:
             raise RuntimeError(
                 "H3 Strict Attention installed its override, but H3's attention does not call it: another pack has "
                 "replaced ComfyUI's optimized_attention. Disable that pack and restart ComfyUI."
             )
 
-    def _fused(self) -> Tensor:
+    def _inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v as `[1, heads, rows, head_dim]` views of one `[rows, 3, heads, head_dim]`."""
         shape = tuning.CHECKED_ROWS, 3, tuning.CHECKED_HEADS, self.attn.head_dim
-        return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(self.dtype)
-
-    def _call(self, fused: Tensor, options: host.Options) -> Tensor:
-        return host.attention.attend(self.attn, *_views(fused.to(self.device)), options)
-
-
-def _views(fused: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v as `[1, heads, rows, head_dim]` views of `[rows, 3, heads, head_dim]`."""
-    q, k, v = (part.transpose(0, 1).unsqueeze(0) for part in fused.unbind(1))
-    return q, k, v
+        fused = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(device, self.dtype)
+        q, k, v = (part.transpose(0, 1).unsqueeze(0) for part in fused.unbind(1))
+        return q, k, v

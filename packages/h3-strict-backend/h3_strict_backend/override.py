@@ -1,0 +1,170 @@
+"""The callable in the host's attention slot. It outlives runs, so it keeps nothing: it writes to the call's record."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._common.host import Options
+from ._common.model.attention import OVERRIDE_SLOT, override_owner
+from ._common.model.limits import addressable
+from ._common.node.advice import Advice
+from .evidence.reference import Reference, by_definition, fused
+from .evidence.watch import SdpaWatch
+from .kernels.fastest import Fastest
+from .kernels.kernel import CallSize, Kernel, is_plain, peeked, taken
+from .kernels.needs import device_name, type_name
+from .records import NOT_SDPA, CallRecord, Moment
+from .sparse import sol
+from .sparse.block import SparseBlock
+from .sparse.call import SparseSettings
+from .tuning import TITLE
+
+_ROPE_VALUES = 192  # in a row of H3's rotation table, of which mode `sparse` keeps a copy
+
+
+@dataclass(frozen=True, eq=False)
+class Override:
+    """`torch.compile` must not trace it, because compiled code would run none of its checks."""
+
+    mode: str
+    dense: Kernel | Fastest
+    heads: int  # of a whole block
+    sparse: SparseSettings | None = None
+
+    @torch.compiler.disable
+    def __call__(self, default: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, *args: Any, **kwargs: Any) -> Tensor:
+        """`default`, the host's own choice, is never called."""
+        return self.container_function(q, k, v, heads, *args, **kwargs)
+
+    @torch.compiler.disable
+    def container_function(self, q: Any, k: Any, v: Any, heads: int, *args: Any, **kwargs: Any) -> Tensor:
+        """What hosts from 0.32 call. No name here may hold a container's tensor, or int8 could not free it."""
+        record, inputs = CallRecord.of(kwargs), [q, k, v]
+        kernel, queries = self._kernel(record, peeked(*inputs), heads), peeked(q)[0].numel()
+        block = self._sparse_block(record, *peeked(q, k), is_plain(*peeked(q, k), args, kwargs))
+        if block and block.choice:
+            result = self._attend_sparsely(record, kernel, block, taken(*inputs), kwargs)
+        else:
+            if block:
+                with _timed(record, peeked(q)[0].device, sparse=True, queries=0):
+                    block.try_forms(*peeked(*inputs))
+            result = self._attend_densely(record, kernel, inputs, heads, args, kwargs)
+        # The call counts only now, because a caller may catch the backend's error and fall back to another.
+        record.found.calls += 1
+        record.found.queries += queries
+        return result
+
+    def workspace(self, size: CallSize) -> int:
+        """The bytes that one call takes beyond q, k, v and its output."""
+        dense = self.dense.workspace(size)
+        if not self.sparse or not self.sparse.ceiling or size.keys < self.sparse.from_rows:
+            return dense
+        checking = 2 * size.key_bytes * (not addressable(size.keys, 3 * size.heads * size.head_dim))
+        mending = dense + size.query_bytes
+        return size.keys * _ROPE_VALUES * size.itemsize + max(checking, sol.workspace(size), mending)
+
+    def _kernel(self, record: CallRecord, inputs: list[Tensor], heads: int) -> Kernel:
+        if isinstance(self.dense, Kernel):
+            return self.dense
+        found = record.found
+        if not (record.run.backend or found.backend):
+            found.backend, found.held, found.trial = self.dense.choose(inputs, heads, record.rows)
+        return self.dense.kernel(record.run.backend or found.backend)
+
+    def _sparse_block(self, record: CallRecord, q: Tensor, k: Tensor, plain: bool) -> SparseBlock | None:
+        if record.sparse is None or record.block is None:
+            return None
+        return record.sparse.block_for(record.block, record.in_block, q, k, plain)
+
+    def _attend_sparsely(
+        self, record: CallRecord, kernel: Kernel, block: SparseBlock, inputs: list[Tensor], kwargs: dict[str, Any]
+    ) -> Tensor:
+        def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return self._named(record, kernel, [q, k, v], q.shape[1], (), kwargs)
+
+        q, k, v = inputs
+        if not (record.run.kernels or record.found.kernels):  # The fingerprint names the dense kernel in any case.
+            dense(q[:, :1, : sol.TILE], k[:, :1].clone(), v[:, :1])
+        if sol.SPARSE not in record.shapes:
+            record.shapes.add(sol.SPARSE)
+            self._note_kernel(record, sol.kernel_name(q.device), q.shape, q.dtype, q.device)
+        with _timed(record, q.device, sparse=True, queries=q.numel()):
+            return block.attend(q, k, v, dense)
+
+    def _attend_densely(
+        self, record: CallRecord, kernel: Kernel, inputs: list[Any], heads: int, args: Any, kwargs: dict[str, Any]
+    ) -> Tensor:
+        """PyTorch attention, which ComfyUI runs unasked, needs no check. The others get one in each block, once."""
+        q, k, v = peeked(*inputs)
+        reference, device, queries = None, q.device, q.numel()
+        due = record.block is not None and str(record.block) not in record.run.dense_errors
+        if due and kernel.backend.sign and is_plain(q, k, args, kwargs):
+            # Whoever chooses a kernel that builds scores may have no fused one.
+            attend = by_definition if kernel.backend.queries_per_score == 1 else fused
+            reference = Reference(q, k, v, record.streams(q, k), attend)
+        del q, k, v
+        with _timed(record, device, sparse=False, queries=queries):
+            result = self._named(record, kernel, inputs, heads, args, kwargs)
+        if reference and record.block is not None:
+            streams, groups = record.dense_checks.setdefault(record.block, (list(reference.streams), []))
+            if streams == list(reference.streams):
+                groups.append(reference.squared_errors(result))
+        return result
+
+    def _named(
+        self, record: CallRecord, kernel: Kernel, inputs: list[Any], heads: int, args: Any, kwargs: dict[str, Any]
+    ) -> Tensor:
+        """Call the kernel, and note its name. Torch chooses among its own by the call's shape."""
+        q, k, v = peeked(*inputs)
+        shape = q.shape, q.dtype, q.device, v.stride()
+        record.found.past_limit += not kernel.backend.limit.admits(q, k, v, heads)
+        del q, k, v
+        if shape in record.shapes:
+            return kernel(inputs[0], inputs[1], inputs[2], heads, *args, **kwargs)
+        with nullcontext() if kernel.backend.sign else SdpaWatch() as watch:
+            result = kernel(inputs[0], inputs[1], inputs[2], heads, *args, **kwargs)
+        record.shapes.add(shape)
+        self._note_kernel(record, (watch.kernel if watch else kernel.backend.kernel_name()) or NOT_SDPA, *shape[:3])
+        return result
+
+    def _note_kernel(
+        self, record: CallRecord, name: str, shape: torch.Size, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        record.found.kernels.append(name)
+        record.found.devices.append(device_name(device))
+        record.found.types.append(type_name(dtype))
+        if device.type != "cpu" and shape[1] >= self.heads:
+            record.found.whole_rows.append(shape[-2])
+
+
+@contextmanager
+def _timed(record: CallRecord, device: torch.device, sparse: bool, queries: int) -> Iterator[None]:
+    """Only mode `sparse` tells the time that it saved, and no time ever steers it."""
+    if record.sparse is None or record.block is None:
+        yield
+        return
+    started = Moment.now(device)
+    yield
+    record.times.append((started, Moment.now(device), sparse, queries))
+
+
+def one_must_go(title: str = TITLE) -> str:
+    """The other patch may be what the checkpoint needs, so only this node's removal is advised."""
+    return (
+        "Only one of the two can set the attention. If your checkpoint was trained for the other, or that prevents an "
+        f"overflow, {Advice(title, 'runs', action='remove').give()}. Otherwise either can go."
+    )
+
+
+def require_slot(override: Override, options: Options, block: int | None = None) -> None:
+    if options.get(OVERRIDE_SLOT) is not override:
+        other = override_owner(options)
+        raise RuntimeError(
+            f"The {override.mode} attention override of {TITLE} was "
+            f"{f'replaced by {other}' if other else 'removed by another node'}"
+            f"{'' if block is None else f' in block {block}'}. {one_must_go()}"
+        )

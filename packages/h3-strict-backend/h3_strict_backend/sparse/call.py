@@ -1,0 +1,152 @@
+"""Mode `sparse` in one model call: which attention is sparse, and when the rows are moved."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import tuning
+from .._common.run.layer import BlockArgs
+from ..evidence.reference import Sample
+from .block import SparseBlock, checked_queries
+from .choice import Choice, Roughness, choose, pays
+from .order import Order, permute_, pieces_of
+
+# Why attention stayed dense. The receipt has the words.
+SHORT, NO_ALLOWANCE, DENSE_START, NO_GAIN, TOO_ROUGH = "short", "no allowance", "start", "no gain", "too rough"
+UNKNOWN_ROWS, MASKED, IN_PARTS = "unknown rows", "masked", "in parts"
+
+# An argument of a block that is not among these may hold something for each row, so the rows then stay where they are.
+_KNOWN_ARGUMENTS = {"img", "t_emb", "mod_segments", "rope_freqs", "transformer_options", "layout"}
+
+
+@dataclass(frozen=True)
+class SparseSettings:
+    ceiling: float
+    from_rows: int
+    sparse_references: bool
+    forms: tuple[str, ...]  # that this kitchen has
+
+
+@dataclass
+class SparseCall:
+    settings: SparseSettings
+    heads: int  # of a whole block
+    device: torch.device
+    layout: Any  # the host's `PackedLayout`, or None
+    known: dict[str, Roughness]  # by `name_of`, from the run's earlier calls
+    condition: str
+    step: int
+    age: int  # in steps. The first sparse step has 1, and the one before it 0.
+    steps_left: int  # after this one
+    may_move: bool  # whether no other pack's code in the blocks can read rows by position
+    blocks: list[tuple[int, str, SparseBlock]] = field(default_factory=list)  # each with its index and name
+    why_dense: str = ""
+    in_order: bool = False  # whether the hidden state is in the kernel's order now
+    _rope: tuple[Tensor, Tensor] | None = None  # the host's table, and the same in that order
+    _hosts_arguments: BlockArgs = field(default_factory=dict)
+    _moved_here: bool = False  # whether the running block's input came in the host's order
+
+    @cached_property
+    def order(self) -> Order:
+        return Order.of(pieces_of(self.layout, self.settings.sparse_references), self.device)
+
+    @cached_property
+    def _sample(self) -> Sample:
+        return checked_queries(self.order, self.heads)
+
+    def name_of(self, index: int, own: bool) -> str:
+        """Attention in the block's slot that is not its `own` is another network's, such as a control block's."""
+        return f"{self.condition} {index}" + " beside" * (not own)
+
+    def roughness_of(self, name: str) -> Roughness:
+        return self.known.get(name, {form: tuning.FORMS[form].usual_roughness for form in self.settings.forms})
+
+    def block_for(self, index: int, own: bool, q: Tensor, k: Tensor, plain: bool) -> SparseBlock | None:
+        """The block that these heads belong to, or None if they are only to be dense."""
+        name, rows = self.name_of(index, own), k.shape[-2]
+        if obstacle := self._obstacle(rows) or (not plain and MASKED) or (not self._is_whole(q, k) and IN_PARTS):
+            self.why_dense = obstacle
+            return None
+        if self.blocks and self.blocks[-1][1] == name and self.blocks[-1][2].heads_left >= q.shape[1]:
+            return self.blocks[-1][2]
+        choice, to_try = self._plan(name)
+        if not choice:
+            self.why_dense = TOO_ROUGH if self.age > 0 else DENSE_START
+            if not to_try:
+                return None
+        # Where the rows could not be moved, only reference video makes copies of q, k and v worth their time.
+        copies = self.order.rows if not self.in_order and self.order.moves_pieces else None
+        sample = self._sample if copies is None else self._sample._replace(rows=copies[self._sample.rows])
+        self.blocks.append(
+            (index, name, SparseBlock(self.order, sample, copies, self.settings.ceiling, choice, to_try))
+        )
+        return self.blocks[-1][2]
+
+    def enter_block(self, index: int, args: BlockArgs) -> None:
+        """Put the hidden state, the rotation table and the modulation in the kernel's order, if the block needs it."""
+        wanted = self.in_order or (self._may_move(args) and any(self._plan(self.name_of(index, own=True))))
+        if not wanted or (segments := self.order.moved(args["mod_segments"])) is None:
+            return
+        self._moved_here, self.in_order = not self.in_order, True
+        if self._moved_here:
+            permute_(args["img"], self.order.rows)
+        if self._rope is None or self._rope[0] is not args["rope_freqs"]:
+            self._rope = args["rope_freqs"], args["rope_freqs"][:, self.order.rows]
+        self._hosts_arguments = {name: args[name] for name in ("mod_segments", "rope_freqs")}
+        args.update(mod_segments=segments, rope_freqs=self._rope[1])
+
+    def leave_block(self, args: BlockArgs, result: BlockArgs, is_read: bool) -> None:
+        """The rows go back to their places only if the result `is_read` by more than the next block."""
+        args.update(self._hosts_arguments)
+        if self._moved_here and args["img"].data_ptr() != result["img"].data_ptr():
+            permute_(args["img"], self.order.places)
+        if is_read:
+            permute_(result["img"], self.order.places)
+            self.in_order = False
+
+    def squared_errors(self) -> Iterable[Tensor]:
+        return (group for *_, block in self.blocks for groups in block.squared_errors.values() for group in groups)
+
+    def frames_to_be_sparse(self) -> int | None:
+        """The length from which a clip of this width and height would reach `sparse_from_rows`."""
+        if self.why_dense != SHORT or self.layout is None:
+            return None
+        frames, lines, columns = next(piece.grid for piece in reversed(self.order.starts) if piece.grid)
+        needed = frames + math.ceil((self.settings.from_rows - self.order.length) / (lines * columns))
+        return 5 + 17 * math.ceil((needed - 2) / 5)  # H3 encodes 5 frames as 2, and each further 17 as 5.
+
+    def _obstacle(self, rows: int) -> str:
+        if not self.settings.ceiling:
+            return NO_ALLOWANCE
+        if rows < self.settings.from_rows:
+            return SHORT
+        # Guidance may append text after the picture, and another pack may drop rows. Then no row's kind is known.
+        if self.layout is None or rows != self.layout.seq_len:
+            return UNKNOWN_ROWS
+        if self.age < 0 or self.age + self.steps_left < 1:
+            return DENSE_START
+        return "" if pays(tuning.LEAST_COST, rows, self.order.sparse_pairs) else NO_GAIN
+
+    def _is_whole(self, q: Tensor, k: Tensor) -> bool:
+        return q.shape == k.shape and len(q) == 1 and q.shape[1] <= self.heads
+
+    def _may_move(self, args: BlockArgs) -> bool:
+        given = {name for name, value in args.items() if value is not None}
+        usual = "rope_freqs" in given and given <= _KNOWN_ARGUMENTS
+        return self.may_move and usual and not self._obstacle(len(args["img"]))
+
+    def _plan(self, name: str) -> tuple[Choice | None, tuple[str, ...]]:
+        """How the block is computed in this step, and the forms that it tries for the next."""
+        known, order = self.roughness_of(name), self.order
+        choice = choose(known, self.settings.ceiling, order.length, order.sparse_pairs) if self.age > 0 else None
+        if not self.steps_left:
+            return choice, ()
+        if name not in self.known:
+            return choice, self.settings.forms
+        again = not choice and known and self.age in tuning.TRIED_AGAIN_AT
+        return choice, (min(known, key=known.__getitem__),) if again else ()
