@@ -1,17 +1,25 @@
 """h3-attn-chunk, reached through the host's list of nodes, as packs never import each other."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._common.memory.footprint import stock_way
 from ._common.memory.sizes import Sizes
-from ._common.run.declarations import PROTOCOL, ChunkingOffer, Way, Ways, declared, require_protocol
+from ._common.run.declarations import PROTOCOL, STOCK, ChunkingOffer, Way, Ways, declared, require_protocol
 from .tuning import CHUNKED_SHARE
 
 PACK, OWN_PACK = "h3-attn-chunk", "h3-residency"
-LOW, ULTRA = MODES = ("low_vram", "ultra_low_vram")
-AUTO = "auto"
-_WHOLE_PARTS_KEY = "h3_residency.whole_parts"  # of a run's own options
+LOW, ULTRA, AUTO = _MODES = ("low_vram", "ultra_low_vram", "auto")  # the last also takes smaller chunks
+MODEL_INPUT, GUIDER_INPUT = ("H3 Low VRAM", "memory_mode"), ("H3 Attention Chunking", "requested_memory_mode")
+_OFFER_KEY = "h3_residency.chunking_offer"  # of a run's own options
+
+
+class Outcome(NamedTuple):
+    """Of a run in which `as_planned` switched chunking on. See `ChunkingOffer`."""
+
+    whole_parts: list[str]
+    unproved: str = ""
+    left_behind: str = ""
 
 
 def installed() -> bool:
@@ -19,7 +27,13 @@ def installed() -> bool:
 
 
 def mode_set(model_options: dict[str, Any]) -> str:
-    return declared(model_options).get(PACK, {}).get("memory_mode", "stock")
+    return declared(model_options).get(PACK, {}).get("memory_mode", STOCK)
+
+
+def leaner_modes(model_options: dict[str, Any]) -> tuple[str, ...]:
+    """Those that may need less than the one that is set."""
+    mode = mode_set(model_options)
+    return _MODES[_MODES.index(mode) + 1 :] if mode in _MODES and installed() else _MODES
 
 
 def ways_in(mode: str, model: Any, model_options: dict[str, Any]) -> Ways:
@@ -33,25 +47,23 @@ def ways_in(mode: str, model: Any, model_options: dict[str, Any]) -> Ways:
 
 def every_way(*, model: Any, model_options: dict[str, Any], **_: Any) -> Ways:
     """What H3 Fit may take: the stock model, and then whatever h3-attn-chunk offers."""
-    if not installed():
-        return partial(_after_stock, [])
-    return partial(_after_stock, [_offer(AUTO)["declaration"]["ways_to_run"](model=model, model_options=model_options)])
+    return partial(_after_stock, ways_in(AUTO, model, model_options) if installed() else None)
 
 
 def as_planned(executor: Any, *args: Any, **kwargs: Any) -> Any:
     """An OUTER_SAMPLE wrapper. Where no node on the model chunks, it puts the run inside that pack's wrapper."""
-    guider = executor.class_obj
-    packs = declared(guider.model_options)
-    if PACK in packs or not installed():
+    options = executor.class_obj.model_options
+    if PACK in declared(options) or not installed():
         return executor(*args, **kwargs)
-    offer = _offer(AUTO)  # it follows the plan, and goes leaner if memory runs out
-    packs[PACK], guider.model_options[_WHOLE_PARTS_KEY] = offer["declaration"], offer["whole_parts"]
+    offer = options[_OFFER_KEY] = _offer(AUTO)  # it follows the plan, and goes leaner if memory runs out
+    declared(options)[PACK] = offer["declaration"]
     return offer["run_wrapper"](executor, *args, **kwargs)
 
 
-def whole_parts(model_options: dict[str, Any]) -> tuple[str, ...]:
-    """After a run in which `as_planned` switched chunking on: the parts of the model that it could not chunk."""
-    return tuple(model_options.get(_WHOLE_PARTS_KEY, list)())
+def outcome(model_options: dict[str, Any]) -> Outcome:
+    if (offer := model_options.get(_OFFER_KEY)) is None:
+        return Outcome([])
+    return Outcome(offer["whole_parts"](), offer.get("unproved", str)(), offer.get("left_behind", str)())
 
 
 def require_same_protocol() -> None:
@@ -73,8 +85,8 @@ def _offer(mode: str, **chunk: int) -> ChunkingOffer:
     return offer  # type: ignore[return-value]  # None was refused
 
 
-def _after_stock(offers: list[Ways], *, sizes: Sizes, **old: Any) -> list[Way]:
-    chunked = [way for ways in offers for way in ways(sizes=sizes, **old) if way["mode"] in MODES]
+def _after_stock(offered: Ways | None, *, sizes: Sizes, **old: Any) -> list[Way]:
+    chunked = [way for way in (offered(sizes=sizes, **old) if offered else ()) if way["mode"] in _MODES]
     return chunked if chunked and sizes.overflows else [stock_way(sizes), *chunked]
 
 

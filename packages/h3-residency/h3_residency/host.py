@@ -1,8 +1,12 @@
-"""The host's text encoders and VAEs: which are H3's."""
+"""What this pack alone needs of the host: its text encoders and VAEs, its samplers, and unloading models."""
 
+import inspect
 from typing import Any
 
 import torch
+
+from ._common.host.patches import is_written_in, keyed_wrappers
+from ._common.run.declarations import PACKS_KEY
 
 
 def is_h3_text_encoder(network: Any) -> bool:
@@ -47,3 +51,34 @@ def is_socket_value(value: Any) -> bool:
 
     plain = (str, int, float, list, tuple, dict, torch.Tensor, torch.nn.Module)
     return isinstance(value, (*plain, ModelPatcher, comfy.sd.CLIP, comfy.sd.VAE))
+
+
+def may_sample_in_parts(model: Any, guider: Any, sampler: Any) -> bool:
+    """Whether another pack stands where it could hand the model tiles or segments in place of the whole clip."""
+    import comfy.samplers
+    from comfy.extra_samplers import uni_pc
+    from comfy.k_diffusion import sampling
+
+    methods = guider.outer_sample, guider.inner_sample, guider.predict_noise, sampler.sample
+    home = inspect.getmodule(getattr(sampler, "sampler_function", None))
+    hosts = home in (sampling, uni_pc) and all(is_written_in(method, comfy.samplers) for method in methods)
+    return not hosts or has_foreign_run_wrapper(model)
+
+
+def has_foreign_run_wrapper(model: Any) -> bool:
+    around = keyed_wrappers(model, "outer_sample", "sampler_sample", "predict_noise")
+    return any(not str(key).startswith(PACKS_KEY) for key, _ in around)
+
+
+def default_device() -> torch.device:
+    import comfy.model_management
+
+    return comfy.model_management.get_torch_device()
+
+
+def unload_others(device: torch.device, model: Any | None) -> None:
+    """Unload every model from `device` but `model` and its clones."""
+    import comfy.model_management as management
+
+    kept = [entry for entry in management.current_loaded_models if model and model.is_clone(entry.model)]
+    management.free_memory(float("inf"), device, keep_loaded=kept)

@@ -13,7 +13,7 @@ from ._common.node.legacy import Original
 from ._common.node.report import Reporter
 from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, reporting_schema
 from ._common.run.declarations import declared
-from .h3_fit.patch import MOST_LIMIT_GIB, STOP, WHEN_TOO_LARGE, apply_fit
+from .fit import MOST_LIMIT_GIB, STOP, WHEN_TOO_LARGE, apply_fit
 from .planning.report import plan
 from .planning.strategy import STRATEGIES
 from .planning.summary import summary

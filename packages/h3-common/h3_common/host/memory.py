@@ -61,12 +61,6 @@ def without_malloc_graph() -> Iterator[None]:
         args.disable_comfy_compiler = before
 
 
-def default_device() -> torch.device:
-    import comfy.model_management
-
-    return comfy.model_management.get_torch_device()
-
-
 def total_and_free(device: torch.device) -> tuple[int, int]:
     """In bytes. Raises a RuntimeError that says why, if they cannot be read."""
     import comfy.model_management as management
@@ -107,14 +101,6 @@ def loaded_models() -> list[Any]:
 def unloadable_bytes(device: torch.device) -> int:
     """What the host would free on `device` by unloading every model."""
     return sum(int(patcher.loaded_size()) for patcher in loaded_models() if patcher.load_device == device)
-
-
-def unload_others(device: torch.device, model: Any | None) -> None:
-    """Unload every model from `device` but `model` and its clones."""
-    import comfy.model_management as management
-
-    kept = [entry for entry in management.current_loaded_models if model and model.is_clone(entry.model)]
-    management.free_memory(float("inf"), device, keep_loaded=kept)
 
 
 class Loading(NamedTuple):

@@ -101,7 +101,3 @@ class Card:
         if not self.dynamic:
             return self.loads(clip, reserve)
         return min(self.weights, max(0, self.available - reserve - working))  # aimdo keeps its reserve free on top
-
-    def beside(self, resident: int, need: int) -> int:
-        """The part of `resident` weights that is left when a run takes all of its `need`, margins included."""
-        return max(0, min(resident, self.available - need)) if self.dynamic else resident

@@ -19,7 +19,6 @@ FP8 = ("TensorCoreFP8Layout", "TensorCoreFP8E4M3Layout", "TensorCoreFP8E5M2Layou
 MXFP8, NVFP4 = "TensorCoreMXFP8Layout", "TensorCoreNVFP4Layout"
 KNOWN = (INT8, W4A8, W4A4, *FP8, MXFP8, NVFP4, "TensorCoreAWQW4A16Layout", "TensorCoreSVDQuantW4A4Layout")
 _EAGER_UNPACKING = {W4A4: 15, W4A8: 16, NVFP4: 10, MXFP8: 9}  # bytes a value, by way of int32 and fp32
-_CPU_PACKING_BYTES = 0
 
 
 class Bounds(NamedTuple):
@@ -32,18 +31,18 @@ class Bounds(NamedTuple):
     reading: float = 0  # the weight: the kernel's own forms of it, in every call
     slices: float = 0  # one slice of the output
     activation: float = 0  # the MLP's activation, unless the kernel applies it as it quantises
-    packing: int = 0  # in all, for each thread
+    packing: int = 0  # each thread's panels: for one input of the weight, and thrice for each of up to 256 rows
 
     def projection_bytes(self, rows: int, inputs: int, outputs: int) -> float:
         weight, written = inputs * outputs, rows * outputs
         product = max(self.reading * weight, self.outputs * written + self.slices * min(written, _SLICE_VALUES))
-        held = self.kept * weight + self.inputs * rows * inputs + self.packing * torch.get_num_threads()
-        return max(self.unpacking * weight, held + product)
+        product += self.packing and self.packing * torch.get_num_threads() * (inputs + 3 * min(rows, 256))
+        return max(self.unpacking * weight, self.kept * weight + self.inputs * rows * inputs + product)
 
 
 def plain(itemsize: int, on_cpu: bool = False) -> Bounds:
     """Of weights in the compute type. For a 16-bit product a CPU packs a part of the weight, and sums in fp32."""
-    return Bounds(outputs=itemsize, activation=itemsize, packing=_CPU_PACKING_BYTES * (on_cpu and itemsize < FP32))
+    return Bounds(outputs=itemsize, activation=itemsize, packing=128 * (on_cpu and itemsize < FP32))
 
 
 def bounds_of(linears: Iterable[Any], dtype: torch.dtype, eager: bool, on_cpu: bool) -> Bounds:

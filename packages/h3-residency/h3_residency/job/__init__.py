@@ -1,1 +1,1 @@
-"""What H3 Fit and the planner share: the stages of a job, their memory, and the words for both."""
+"""What all nodes share: the stages of a job and their memory, one report of them, its remedies, and its summary."""

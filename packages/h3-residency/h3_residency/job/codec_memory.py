@@ -49,6 +49,16 @@ def is_tiled(vae: Any) -> bool:
     return hasattr(vae.first_stage_model.decoder, "transformer_blocks")
 
 
+def leaner_decoding(vae: Any) -> str | None:
+    """How the same frames could be decoded in less memory. H3's usual VAE tiles by itself, so VAE Decode (Tiled) would
+    run the same code."""
+    if not codecs.is_h3_video_vae(vae.first_stage_model):
+        return "use VAE Decode (Tiled)"
+    if not is_tiled(vae):
+        return "use the usual video VAE, which decodes in tiles"
+    return None if decodes_in_chunks(vae) else "update ComfyUI, whose tiled decode keeps only a few frames at a time"
+
+
 def video_decoding(vae: Any, shape: Sequence[int]) -> Load:
     """The usual VAE decodes a few frames at a time, and those tile by tile onto a canvas."""
     network, itemsize, on_cpu = vae.first_stage_model, vae.vae_dtype.itemsize, vae.device.type == "cpu"

@@ -1,1 +1,1 @@
-"""The node H3 Residency Strategy: its inputs, its report and its summary."""
+"""The node H3 Residency Strategy: what a strategy reserves, and what the node adds to the job's report and summary."""

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 NO_GUARANTEE = "A pass is no guarantee: other programs need memory too, and so does what `uncounted` names."
 MINIMUMS = 2  # the first conditions, which are those of `present_state`
+WITHOUT_DYNAMIC_VRAM = "The policy asks for Dynamic VRAM, which is off here. Sampling goes on without it."
+_WORDS = {"free_vram": "free VRAM", "commit_headroom": "system memory, in RAM or swap, that no program has claimed"}
 
 
 class Condition(TypedDict):
@@ -39,12 +41,12 @@ def passes(conditions: Iterable[Condition]) -> bool:
 
 
 def faults(conditions: list[Condition]) -> str:
-    """Those that are not met, with their figures. Empty if all are."""
+    """Those of the `present_state` that are not met, with their figures. Empty if all are."""
     return "; ".join(_fault(each) for each in conditions if not each["passed"])
 
 
 def _fault(failed: Condition) -> str:
-    name = failed["name"].replace("_", " ").replace("vram", "VRAM")
-    if failed["required_bytes"] is None or failed["available_bytes"] is None:
-        return f"{name} is unknown ({failed['reason']})"
-    return f"{name} is {size(failed['available_bytes'])}, below {size(failed['required_bytes'])}"
+    asked = f"the policy asks for {size(failed['required_bytes'] or 0)} of {_WORDS[failed['name']]}"
+    if failed["available_bytes"] is None:
+        return f"{asked}, but {failed['reason']}"
+    return f"{asked}, and there is {size(max(0, failed['available_bytes']))}"

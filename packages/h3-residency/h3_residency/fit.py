@@ -1,0 +1,133 @@
+"""H3 Fit: at the start of each run, take the fastest settings that fit. Stop only if that is certain to fail."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from . import chunking
+from ._common import host
+from ._common.host.out_of_memory import is_out_of_memory
+from ._common.memory.plan import plan_for
+from ._common.memory.recovery import recovering
+from ._common.node.facts import Facts
+from ._common.node.inputs import require_choice, require_range
+from ._common.node.report import Reporter, size
+from ._common.run.declarations import PACKS_KEY, declared
+from ._common.run.gauge import Reading, gauge
+from ._common.run.patch import Run, patch_model
+from .job import inputs
+from .job.of_run import planned
+from .job.report import Report
+from .job.speed import Speed, duration
+from .job.stages import SAMPLING, WholeJob
+from .job.summary import either, length, place, stages_of, summary, verdict
+from .policies.policy import GIB
+
+PACK = "h3-residency (H3 Fit)"  # apart from a policy's patch, which it does not replace
+STOP = "stop"
+WHEN_TOO_LARGE = (STOP, "try anyway")
+MOST_LIMIT_GIB = float(2**30)  # a widget needs a largest value
+_SCOPE = ["This is the plan for sampling. H3 Residency Strategy also plans the decoding."]
+
+
+def apply_fit(model: Any, limit_gib: float, when_too_large: str, reporter: Reporter) -> Any:
+    require_range("memory_limit_gib", limit_gib, 0, MOST_LIMIT_GIB)
+    require_choice("when_too_large", when_too_large, WHEN_TOO_LARGE)
+    chunking.require_same_protocol()
+    scope = partial(_scope, when_too_large, reporter)
+    limit = math.ceil(limit_gib * GIB)
+    clone = patch_model(model, PACK, reporter, scope, memory_limit_bytes=limit, ways_to_run=chunking.every_way)
+    # Outside every other pack's scope: they then inherit this plan, and a refusal comes before they have begun.
+    options, key = clone.model_options["transformer_options"], f"{PACKS_KEY}.{PACK}"
+    (scoped,) = options["wrappers"]["outer_sample"][key]
+    host.options.add_wrapper(options, "outer_sample", f"{key}.chunking", chunking.as_planned, outermost=True)
+    host.options.add_wrapper(options, "outer_sample", key, scoped, outermost=True)
+    return clone
+
+
+@contextmanager
+def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
+    texts = [condition.get("cross_attn") for listed in run.guider.conds.values() for condition in listed]
+    inputs.require_text_width(run.model, {text.shape[-1] for text in texts if text is not None})
+    _, job, report = planned(run)
+    if job is None:
+        text = summary(report, verdict(report), "It samples as it is, and no limit is kept.")
+        reporter.show(text, Facts(stood_down="the model cannot be read"))
+        yield
+        return
+    plan, card, fit = plan_for(run), job.scenario.card, report["fit"]
+    facts = Facts(mode=plan["mode"], planned_bytes=plan["planned_bytes"])
+    if fit["certain"] and when_too_large == STOP:
+        reporter.show(summary(report, f"{verdict(report)} Stopped before the first step.", own=_SCOPE), facts)
+        raise RuntimeError(f"{reporter.title}: {_refusal(report)}")
+    wired = chunking.PACK in declared(run.model_options)  # by the user: within the run, H3 Fit declares it too
+    before = [_settings(job, report, wired, same_clip=not plan["way"]["last_resort"]), Speed(job).estimate()]
+    first = verdict(report) + " Trying anyway." * bool(fit["remedies"])
+    reporter.show(summary(report, first, " ".join(filter(None, before)), _SCOPE), facts)
+
+    reading, raised = gauge(run), plan["reserve_bytes"] > card.own_reserve
+    with host.memory.reserved(plan["reserve_bytes"], card.taken) if raised else nullcontext(), recovering(run) as said:
+        try:
+            yield
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                first = f"Does not fit: sampling {length(report)} ran out of memory."
+                action = " ".join(
+                    [*said(), "Make a shorter or smaller clip, or close other programs that use the GPU."]
+                )
+                reporter.show(summary(report, first, action, _SCOPE), facts)
+            raise
+    Speed(job).learn(reading)
+    chunked = chunking.outcome(run.model_options)
+    if reading.peak_bytes is not None:
+        facts["peak_bytes"] = reading.peak_bytes
+    facts["recoveries"] = len(said())
+    done = said() or [_settings(job, report, wired, same_clip=not (chunked.unproved or plan["way"]["last_resort"]))]
+    action = " ".join(filter(None, [*done, chunked.unproved, chunked.left_behind]))
+    whole = [f"what H3 Low VRAM could not split ({part})" for part in chunked.whole_parts]
+    after = report | {"uncounted": [*report["uncounted"], *whole]}
+    own = [*(f"Not counted: {entry}." for entry in whole), *_SCOPE]
+    reporter.show(summary(after, _outcome(report, reading, facts), action, own), facts)
+
+
+def _settings(job: WholeJob, report: Report, wired: bool, same_clip: bool) -> str:
+    """What H3 Fit changed for this run."""
+    budget, card, fit = job.budget, job.scenario.card, report["fit"]
+    done = []
+    if budget.way["chunked"]:
+        who = "With H3 Low VRAM," if wired else "Switched on H3 Low VRAM, so"
+        saving = f"{size(fit['need_bytes'])} beside the weights in place of {size(fit['unchunked_need_bytes'])}"
+        done.append(f"{who} sampling needs {saving}{', for the same clip' * same_clip}.")
+    if budget.reserve > max(card.own_reserve, job.scenario.reserve):
+        done.append(f"Kept {size(budget.reserve)} of the card free of weights for this run.")
+    if not chunking.installed() and job.scenario.demand.sized(job.scenario.clip).overflows:
+        done.append("Install h3-attn-chunk, or a clip of this length may come out as noise.")
+    if done or fit["remedies"]:
+        return " ".join(done)
+    if card.unread:
+        return "Set memory_limit_gib to the size of the card, and H3 Fit will plan for that."
+    unchanged = "There is room to spare" if budget.resident == card.weights else "ComfyUI leaves enough room"
+    return f"{unchanged}, so the model runs as it is."
+
+
+def _outcome(report: Report, reading: Reading, facts: Facts) -> str:
+    first, sampling = verdict(report), stages_of(report)[SAMPLING]
+    if facts["recoveries"]:
+        first = f"Sampled {length(report)} after running out of memory."
+    elif report["fit"]["limited"] and sampling.overflows_device:
+        first = f"Sampled {length(report)}, planned at {size(sampling.peak_bytes)}, over {place(report, sampling)}."
+    elif report["fit"]["remedies"]:
+        first = f"Sampled {length(report)}, though the plan said that it might not fit."
+    took = f"It took {duration(reading.seconds_a_step)} a step"
+    if "peak_bytes" in facts:
+        took += f" and {size(facts['peak_bytes'])} beside the weights, of {size(facts['planned_bytes'])} planned"
+    return f"{first} {took}."
+
+
+def _refusal(report: Report) -> str:
+    lines = [f"This clip {verdict(report).replace('Does', 'does', 1)}", *report["causes"]]
+    lines.append(f"To make it fit, {either(report['fit']['remedies'])}.")
+    lines += [f"Not counted: {entry}." for entry in report["uncounted"]]
+    return " ".join([*lines, "To run it all the same, set when_too_large to try anyway."])

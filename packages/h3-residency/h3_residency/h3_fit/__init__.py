@@ -1,1 +1,0 @@
-"""The node H3 Fit."""
