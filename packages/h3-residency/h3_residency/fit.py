@@ -10,13 +10,13 @@ from . import chunking
 from ._common import host
 from ._common.host.out_of_memory import is_out_of_memory
 from ._common.memory.plan import plan_for
-from ._common.memory.recovery import recovering
 from ._common.node.facts import Facts
 from ._common.node.inputs import require_choice, require_range
 from ._common.node.report import Reporter, size
 from ._common.run.declarations import PACKS_KEY, declared
 from ._common.run.gauge import Reading, gauge
 from ._common.run.patch import Run, patch_model
+from ._common.run.recovery import recovering
 from .job import inputs
 from .job.of_run import planned
 from .job.report import Report
@@ -30,6 +30,7 @@ STOP = "stop"
 WHEN_TOO_LARGE = (STOP, "try anyway")
 MOST_LIMIT_GIB = float(2**30)  # a widget needs a largest value
 _SCOPE = ["This is the plan for sampling. H3 Residency Strategy also plans the decoding."]
+_AFTER_FAILURE = "Make a shorter or smaller clip, or close other programs that use the GPU."
 
 
 def apply_fit(model: Any, limit_gib: float, when_too_large: str, reporter: Reporter) -> Any:
@@ -62,44 +63,47 @@ def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
     if fit["certain"] and when_too_large == STOP:
         reporter.show(summary(report, f"{verdict(report)} Stopped before the first step.", own=_SCOPE), facts)
         raise RuntimeError(f"{reporter.title}: {_refusal(report)}")
-    wired = chunking.PACK in declared(run.model_options)  # by the user: within the run, H3 Fit declares it too
-    before = [_settings(job, report, wired, same_clip=not plan["way"]["last_resort"]), Speed(job).estimate()]
-    first = verdict(report) + " Trying anyway." * bool(fit["remedies"])
-    reporter.show(summary(report, first, " ".join(filter(None, before)), _SCOPE), facts)
+    settings, first = _settings(job, report), verdict(report) + " Trying anyway." * bool(fit["remedies"])
+    reporter.show(summary(report, first, f"{settings} {Speed(job).estimate()}".strip(), _SCOPE), facts)
 
     reading, raised = gauge(run), plan["reserve_bytes"] > card.own_reserve
-    with host.memory.reserved(plan["reserve_bytes"], card.taken) if raised else nullcontext(), recovering(run) as said:
+    with host.memory.reserved(plan["reserve_bytes"], card.taken) if raised else nullcontext(), recovering(run):
         try:
             yield
         except RuntimeError as error:
             if is_out_of_memory(error):
                 first = f"Does not fit: sampling {length(report)} ran out of memory."
-                action = " ".join(
-                    [*said(), "Make a shorter or smaller clip, or close other programs that use the GPU."]
-                )
-                reporter.show(summary(report, first, action, _SCOPE), facts)
+                action = " ".join([*recovered(run)["said"], _AFTER_FAILURE])
+                reporter.show(summary(report, first, action, _SCOPE), _facts(run, reading))
             raise
     Speed(job).learn(reading)
-    chunked = chunking.outcome(run.model_options)
+    chunked, facts = chunking.outcome(run.model_options), _facts(run, reading)
+    action = " ".join(filter(None, [*(recovered(run)["said"] or [settings]), chunked.unproved, chunked.left_behind]))
+    whole = [f"what H3 Low VRAM could not split ({part})" for part in chunked.whole_parts]
+    own = [*(f"Not counted: {entry}." for entry in whole), *_SCOPE]
+    report = report | {"uncounted": [*report["uncounted"], *whole]}
+    reporter.show(summary(report, _outcome(report, reading, facts), action, own), facts)
+
+
+def _facts(run: Run, reading: Reading) -> Facts:
+    plan, recovery = plan_for(run), recovered(run)
+    facts = Facts(planned_bytes=plan["planned_bytes"], recoveries=recovery["failures"])
+    if not recovery["said"]:  # which may have left the planned mode
+        facts["mode"] = plan["mode"]
     if reading.peak_bytes is not None:
         facts["peak_bytes"] = reading.peak_bytes
-    facts["recoveries"] = len(said())
-    done = said() or [_settings(job, report, wired, same_clip=not (chunked.unproved or plan["way"]["last_resort"]))]
-    action = " ".join(filter(None, [*done, chunked.unproved, chunked.left_behind]))
-    whole = [f"what H3 Low VRAM could not split ({part})" for part in chunked.whole_parts]
-    after = report | {"uncounted": [*report["uncounted"], *whole]}
-    own = [*(f"Not counted: {entry}." for entry in whole), *_SCOPE]
-    reporter.show(summary(after, _outcome(report, reading, facts), action, own), facts)
+    return facts
 
 
-def _settings(job: WholeJob, report: Report, wired: bool, same_clip: bool) -> str:
+def _settings(job: WholeJob, report: Report) -> str:
     """What H3 Fit changed for this run."""
     budget, card, fit = job.budget, job.scenario.card, report["fit"]
     done = []
     if budget.way["chunked"]:
-        who = "With H3 Low VRAM," if wired else "Switched on H3 Low VRAM, so"
+        who = "With H3 Low VRAM," if chunking.PACK in declared(job.options) else "Switched on H3 Low VRAM, so"
         saving = f"{size(fit['need_bytes'])} beside the weights in place of {size(fit['unchunked_need_bytes'])}"
-        done.append(f"{who} sampling needs {saving}{', for the same clip' * same_clip}.")
+        same = ", for the same clip" * (not budget.way["last_resort"])
+        done.append(f"{who} sampling needs {saving}{same}.")
     if budget.reserve > max(card.own_reserve, job.scenario.reserve):
         done.append(f"Kept {size(budget.reserve)} of the card free of weights for this run.")
     if not chunking.installed() and job.scenario.demand.sized(job.scenario.clip).overflows:

@@ -123,9 +123,6 @@ class H3PacksResidencyStrategy(io.ComfyNode):
         vae: Any = None,
     ) -> io.NodeOutput:
         reporter = Reporter.for_node(cls)
-        chunking.require_same_protocol()
-        if model is not None:
-            declared(getattr(model, "model_options", {}), chunking.OWN_PACK)  # refuses a pack of another protocol
         wiring = Wiring.of(cls.hidden.prompt if cls.hidden else None, reporter.node_id)  # an output node is given it
         report = plan(reporter.title, strategy, policy_epoch, model, clip, latent, conditioning, vae, wiring)
         reporter.show(summary(report))

@@ -17,5 +17,5 @@ LIMIT_STEP_GIB, ADVISED_LIMIT_STEP_GIB = 0.000001, 0.001
 # A cause of work or of memory is named if it makes the job this many times as costly.
 WORTH_SAYING = 1.25
 
-# Sparse attention is advised for runs this short, in which a cache gains little.
-FEW_STEPS = 8
+# Sparse attention is advised for runs this short, in which a cache gains little, and clips so long that it acts.
+FEW_STEPS, SPARSE_FROM_ROWS = 8, 12_288

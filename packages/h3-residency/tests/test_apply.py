@@ -3,6 +3,7 @@
 import ctypes
 import json
 import math
+from dataclasses import replace
 from contextlib import suppress
 from dataclasses import replace
 from itertools import permutations
@@ -44,6 +45,7 @@ def during(model, read=reserve):
 
 class TestSurvives(Survives):
     floor_db = math.inf
+    job = replace(Survives.job, steps=4)
 
     def patch(self, model):
         return fitted(applied(model, policy()))
@@ -146,11 +148,11 @@ def test_report_only_changes_nothing(model, headroom, shown):
 
 def test_what_cannot_apply_is_said_and_the_run_goes_on(model, shown):
     assert during(applied(model, policy(minimum_commit_headroom_gib=1e6))) == 4 * GIB
-    assert "require_dynamic_vram cannot apply" in shown[-1]
-    assert "the policy's own minimums are not met" in shown[-1]
+    assert "asks for Dynamic VRAM, which is off" in shown[-1]
+    assert "Whatever the clip, the policy asks for" in shown[-1]
 
 
-@pytest.mark.parametrize(("free", "verdict"), [(GIB, "Fits: "), (1000, "Does not fit: ")])
+@pytest.mark.parametrize(("free", "verdict"), [(GIB, "Fits in "), (1000, "Does not fit in ")])
 def test_the_verdict_is_that_of_the_run(model, shown, monkeypatch, free, verdict):
     monkeypatch.setattr(management, "get_free_memory", lambda *_, **__: free)
     assert during(applied(model, policy())) == 4 * GIB

@@ -1,6 +1,8 @@
 """The verdict, at real H3's widths on cards that are only numbers."""
 
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -8,34 +10,37 @@ from hypothesis import strategies as st
 
 from h3_residency._common.memory.budget import Scenario
 from h3_residency._common.memory.card import Card
-from h3_residency._common.memory.clip import LENGTHS, Clip
-from h3_residency._common.memory.demand import Cache, Demand, stock_way
+from h3_residency._common.memory.clip import Clip
+from h3_residency._common.memory.demand import Cache, Demand
+from h3_residency._common.memory.footprint import lasting_bytes, stock_way
+from h3_residency.job.lengths import LENGTHS, lasting, longest_sampled
+from h3_residency.job.stages import SAMPLING, WholeJob
 from h3_residency._common.memory.sizes import Sizes
 from h3_residency._common.memory.tuning import SLACK
-from h3_residency.job import words
+from h3_residency.job import chart
 from h3_residency.planning.strategy import STRATEGIES, StrategyPlan
 from h3_residency.policies.policy import GIB, MIB
 
 REAL = Demand(Sizes(0, 5376, 56, 128, 14336, itemsize=2))
 CLIP = Clip(37, 24 * 42, 414, text=100)  # 1344×768, 124 frames
-WIDTHS = {"low_vram": 2.7, "ultra_low_vram": 1.7}
+# As a pack might declare them: hidden widths at the peak, and those that a block moves beyond the host's.
+GRADES = {"few cuts": (8, 0), "low_vram": (2.7, 30), "ultra_low_vram": (1.7, 40), "foreign": (1.2, 40)}
 
 
 def ways(*modes):
-    """As a pack declares them: a chunked mode needs its hidden widths, and the last offloads the heads."""
-
     def way(mode, sizes):
         if mode == "stock":
             return stock_way(sizes)
-        offloaded = sizes.width_bytes * (mode == "ultra_low_vram")
-        peak = int(WIDTHS[mode] * sizes.width_bytes)
-        return {"mode": mode, "chunk_tokens": 8192, "peak_bytes": peak, "host_bytes": offloaded, "uncounted": []}
+        peak, extra = (int(widths * sizes.width_bytes) for widths in GRADES[mode])
+        changes = {"peak_bytes": peak, "lasting_bytes": lasting_bytes(sizes), "extra_bytes": extra}
+        changes |= {"host_bytes": sizes.width_bytes * (mode == "ultra_low_vram"), "last_resort": mode == "foreign"}
+        return stock_way(sizes) | changes | {"mode": mode, "chunked": True}
 
-    return lambda **values: [way(mode, Sizes.known(**values)) for mode in modes]
+    return lambda sizes, **_: [way(mode, sizes) for mode in modes]
 
 
-MODES = {mode: ways(mode) for mode in WIDTHS}
-AUTO = replace(REAL, ways=ways("stock", *WIDTHS), memory_mode="auto")
+MODES = {mode: ways(mode) for mode in ("low_vram", "ultra_low_vram")}
+AUTO = replace(REAL, ways=ways("stock", "few cuts", *MODES))
 
 
 def card(gib, **changes):
@@ -64,8 +69,8 @@ CARDS = st.builds(
     host_estimate=st.sampled_from([lambda clip: 0, lambda clip: 229_000 * clip.video]),
     weight_share=st.sampled_from([0.0, 0.4]),
 )
-DEMANDS = st.sampled_from([REAL, AUTO, *(replace(REAL, ways=MODES[mode], memory_mode=mode) for mode in MODES)])
-CLIPS = st.builds(replace, st.sampled_from(LENGTHS[:60]).map(CLIP.lasting), reference_video=st.integers(0, 40_000))
+DEMANDS = st.sampled_from([REAL, AUTO, *(replace(REAL, ways=MODES[mode]) for mode in MODES)])
+CLIPS = st.builds(replace, st.sampled_from(LENGTHS[:60]).map(partial(lasting, CLIP)), reference_video=st.integers(0, 40_000))
 PLANS = st.builds(planned, CARDS, DEMANDS, CLIPS, st.sampled_from(STRATEGIES))
 
 
@@ -89,16 +94,20 @@ def test_under_dynamic_vram_weights_give_way():
 
 @given(PLANS)
 def test_the_longest_fits_and_no_longer_one_does(plan):
-    fitting = [frames for frames in LENGTHS if budget_of(replace(plan, scenario=plan.scenario.lasting(frames))).fits]
-    assert plan.for_any_length().longest() == max(fitting, default=None)
+    def fits(frames):
+        return budget_of(replace(plan, scenario=replace(plan.scenario, clip=lasting(plan.scenario.clip, frames)))).fits
+
+    assert longest_sampled(plan.for_any_length()) == next(filter(fits, reversed(LENGTHS)), None)
 
 
 @given(CARDS, DEMANDS, CLIPS)
 def test_without_a_limit_only_what_is_certain_stops_a_run(device, demand, clip):
     scenario = Scenario(device, demand, clip, adjusts=True)
-    budget = scenario.budget()
-    assert scenario.must_stop(budget) == (budget.way["peak_bytes"] > device.total)
-    assert not scenario.must_stop(budget._replace(uncounted=["another pack's attention"]))
+    job = WholeJob(scenario, SimpleNamespace(is_dynamic=lambda: True), {}, (), (), names=[SAMPLING])
+    least = job.budget.way["peak_bytes"]
+    assert job.stages[0].fits is not None
+    assert least > device.total if job.certain else least < 1.1 * device.total
+    assert not job.demanding(uncounted=("another pack's attention",)).certain
 
 
 @given(PLANS)
@@ -119,10 +128,13 @@ def test_a_larger_reserve_never_makes_a_clip_fail(device, clip):
     ("device", "demand", "mode"),
     [
         (card(48, dynamic=True), AUTO, "stock"),
-        (card(24, dynamic=True), AUTO, "low_vram"),  # stock would fit, by pushing weights out
-        (card(30, dynamic=True), AUTO, "stock"),
-        (card(30, dynamic=True), cached(AUTO, "model", 6), "low_vram"),
+        (card(24, dynamic=True), AUTO, "stock"),  # it pushes weights out, but they arrive while the blocks compute
+        (card(8, dynamic=True), AUTO, "stock"),
+        (card(8, dynamic=True, free_ram=2 * GIB), AUTO, "low_vram"),  # they would come from the disk in every step
+        (card(12, dynamic=True), cached(AUTO, "model", 6), "few cuts"),
         (card(16, host_estimate=lambda clip: 9 * GIB), AUTO, "stock"),  # the host leaves that room in any case
+        (card(5.5, dynamic=True), AUTO, "few cuts"),
+        (card(4, dynamic=True), AUTO, "low_vram"),
         (card(2.4, dynamic=True), AUTO, "ultra_low_vram"),
     ],
 )
@@ -131,9 +143,22 @@ def test_auto_takes_the_fastest_way(device, demand, mode):
     assert (budget.way["mode"], budget.fits, budget.reserve) == (mode, True, device.own_reserve)
 
 
+@given(CARDS, CLIPS)
+def test_with_the_weights_in_ram_the_fewest_cuts_that_fit_are_taken(device, clip):
+    scenario = Scenario(device, AUTO, clip, adjusts=True)
+    fitting = [budget for budget in scenario.budgets() if budget.fits]
+    assert scenario.budget() == (fitting[0] if fitting else scenario.budgets()[-1])
+
+
+@pytest.mark.parametrize(("gib", "mode"), [(8, "stock"), (4, "foreign")])
+def test_another_packs_code_is_never_cut_for_the_sake_of_the_weights(gib, mode):
+    device, demand = card(gib, dynamic=True, free_ram=0), replace(REAL, ways=ways("stock", "foreign"))
+    assert Scenario(device, demand, CLIP).budget().way["mode"] == mode
+
+
 def test_references_count_towards_the_mode():
-    modes = [Scenario(card(30, dynamic=True), AUTO, replace(CLIP, reference_video=n)).budget().way for n in (0, 40_000)]
-    assert [way["mode"] for way in modes] == ["stock", "low_vram"]
+    modes = [Scenario(card(10, dynamic=True), AUTO, replace(CLIP, reference_video=n)).budget().way for n in (0, 40_000)]
+    assert [way["mode"] for way in modes] == ["stock", "few cuts"]
 
 
 def test_a_way_that_offloads_needs_the_ram_for_it():
@@ -164,7 +189,7 @@ def test_a_cache_is_needed_on_the_device_only_if_it_must_lie_there(place, gib, n
 
 def test_a_cache_stays_on_the_device_with_the_room_that_a_chunked_run_leaves():
     """Fourteen hidden widths, which a stock block would need, are not free here."""
-    assert Scenario(card(25, dynamic=True), cached(AUTO, "auto", 1), CLIP).budget().cache == GIB
+    assert Scenario(card(25, dynamic=True), cached(replace(REAL, ways=MODES["low_vram"]), "auto", 1), CLIP).budget().cache == GIB
 
 
 def test_what_a_cache_holds_while_it_works_is_counted():
@@ -176,6 +201,6 @@ def test_what_a_cache_holds_while_it_works_is_counted():
 
 @given(st.lists(st.integers(0, 100 * GIB), min_size=5, max_size=5).filter(any))
 def test_the_bar_has_one_length_and_hides_nothing(counts):
-    drawn = words.bar(list(zip(("weights", "activations", "caches", "others", "free"), counts, strict=True)))
-    assert len(drawn) == words.BAR_CELLS
+    drawn = chart.bar(list(zip(("weights", "work", "cache", "others", "free"), counts, strict=True)))
+    assert len(drawn) == chart.BAR_CELLS
     assert [shade in drawn for shade in "█▓▒▚░"] == [count > 0 for count in counts]

@@ -11,7 +11,9 @@ import comfy.model_management as management
 import pytest
 import torch
 
-from h3_kit import foreign, host, memory, weights
+from h3_kit import foreign, host, memory, summaries, weights
+from h3_common.node.report import size
+from h3_kit.advice import as_widget_takes
 from h3_kit.bench.residency import GIB, NARROW, applied, fitted, in_mode, plan, run_peak, watched
 from h3_kit.sampling import Job, Shape, blocks_run, guider, references, sample, sample_guider
 from h3_kit.stack import wired
@@ -129,7 +131,9 @@ def test_try_anyway_runs_on_in_the_way_that_needs_least(narrow, with_chunking, s
     assert min(sample(model, JOB).decibels_from(sample(narrow, JOB))) > 100
     assert (plans[0]["mode"], plans[0]["fits"]) == ("low_vram", False)
     assert "Trying anyway" in shown[0].splitlines()[0]
-    assert "though the plan said that it might not fit" in opening(shown)[0]
+    first, second = opening(shown)
+    assert re.match(r"Sampled 39 frames .* planned at [\d.]+ MiB, over the limit of", first)
+    assert second.startswith("To make it fit, set memory_limit_gib to")
 
 
 def test_a_cancelled_chunked_run_leaves_nothing_behind(small, with_chunking):
@@ -161,7 +165,7 @@ def test_a_mode_that_the_user_set_stays_and_is_named(narrow):
 
 
 def test_where_the_weights_alone_are_too_large_no_smaller_clip_is_advised(narrow, with_chunking):
-    with pytest.raises(RuntimeError, match=r"set memory_limit_gib.*weights alone") as refusal:
+    with pytest.raises(RuntimeError, match="set memory_limit_gib") as refusal:
         sample(fitted(narrow, narrow.model_size() / 2), JOB)
     assert "width and height" not in str(refusal.value)
 
@@ -218,7 +222,7 @@ def test_a_model_that_cannot_be_read_is_sampled_without_a_plan(model, monkeypatc
     assert "] No plan: " in shown[-1]
 
 
-def test_after_a_run_it_tells_the_time_and_the_planner_estimates_from_it(small, shown):
+def test_after_a_run_it_tells_the_time_and_the_planner_estimates_a_step_from_it(small, shown):
     sample(fitted(small), Job(steps=2))
     seconds = float(re.search(r"It took ([\d.]+) s a step", opening(shown)[0])[1])
     same, longer = (
@@ -226,9 +230,32 @@ def test_after_a_run_it_tells_the_time_and_the_planner_estimates_from_it(small, 
     )
     assert same == pytest.approx(seconds, abs=0.005)
     assert longer > 10 * same
-    assert "At the pace of the last run here, 2 steps would take" in shown[-1].splitlines()[1]
+    assert "each step would take" in shown[-1].splitlines()[1]
+    assert "2 steps" not in shown[-1]
     sample(fitted(small), Job(steps=3))
-    assert "At the pace of the last run here, 3 steps would take" in shown[-2].splitlines()[1]
+    assert "3 steps would take" in shown[-2].splitlines()[1]
+
+
+def test_no_time_is_given_for_a_clip_that_does_not_fit_nor_from_another_model(small, shown):
+    sample(fitted(small), Job(steps=1))
+    for model in (fitted(small, 1), weights.random_model(weights.SMALL, 7)):
+        assert plan(model, Job())["speed"]["seconds_a_step"] is None
+        assert "would take" not in shown[-1]
+
+
+def test_it_gives_the_need_with_and_without_chunks_and_the_same_as_facts(narrow, with_chunking, shown):
+    model = fitted(narrow, limit_for(narrow, 0.8))
+    with summaries.collected_facts() as facts:
+        sample(model, JOB)
+    chunked, stock = (plan(each, JOB)["fit"]["need_bytes"] for each in (model, narrow))
+    said = f"needs {size(chunked)} beside the weights in place of {size(stock)}, for the same clip."
+    assert said in opening(shown)[1]
+    assert facts[-1] == {"mode": "low_vram", "planned_bytes": chunked, "recoveries": 0}
+
+
+@pytest.mark.parametrize("typed", [0.0004, 0.00001, 20.5])
+def test_a_small_limit_stays_a_limit_in_its_widget(typed):
+    assert as_widget_takes("H3 Fit", "memory_limit_gib", typed) == typed
 
 
 @pytest.mark.card

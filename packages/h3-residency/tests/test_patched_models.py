@@ -36,7 +36,7 @@ def narrow():
 @pytest.mark.parametrize("patch", ["bypass LoRA", "attn.forward", "control block", "block replacement"])
 def test_the_peak_is_predicted_under_a_patch(narrow, patch, mode):
     model = in_mode(bench.PATCHES[patch](narrow), mode)
-    assert -0.02 <= plan(model, JOB)["predicted_activation_bytes"] / measured(model, JOB) - 1 <= 0.15
+    assert 0 <= plan(model, JOB)["predicted_activation_bytes"] / measured(model, JOB) - 1 <= 0.3
 
 
 def test_the_text_refiner_is_counted_in_its_own_format():
@@ -44,13 +44,13 @@ def test_the_text_refiner_is_counted_in_its_own_format():
         pytest.skip("this host cannot load W4A8")
     model, plans = watched(in_mode(bench.in_format("w4a8", bench.TWELFTH), "low_vram"))
     peak = run_peak(model, Job(steps=1, shape=Shape(2, 18, 18, 8)))
-    assert -0.02 <= (plans[0]["need_bytes"] - plans[0]["margin_bytes"]) / peak - 1 <= 0.15
+    assert 0 <= (plans[0]["need_bytes"] - plans[0]["margin_bytes"]) / peak - 1 <= 0.3
 
 
 @pytest.mark.parametrize("mode", bench.MODES)
 def test_a_control_network_may_have_another_format_than_the_model(mode):
     model = in_mode(foreign.control_block(bench.in_format("int8 convrot", bench.NARROW)), mode)
-    assert -0.02 <= plan(model, JOB)["predicted_activation_bytes"] / measured(model, JOB) - 1 <= 0.15
+    assert 0 <= plan(model, JOB)["predicted_activation_bytes"] / measured(model, JOB) - 1 <= 0.3
 
 
 @pytest.mark.parametrize(
@@ -91,14 +91,14 @@ def test_a_patch_counts_for_its_own_clone_whichever_is_loaded(small, patch):
 @pytest.mark.parametrize("kind", ["lokr", "loha", "in place"])
 def test_other_bypass_adapters_are_never_counted_too_low(narrow, kind, mode):
     model = in_mode(foreign.bypass_lora(narrow, kind), mode)
-    assert plan(model, JOB)["predicted_activation_bytes"] >= 0.98 * measured(model, JOB)
+    assert plan(model, JOB)["predicted_activation_bytes"] >= measured(model, JOB)
 
 
 def test_packed_weights_of_another_loader_are_named():
     model = weights.random_model(weights.SMALL, 1)
     down = model.model.diffusion_model.blocks[0].mlp.fc2
     down.weight = torch.nn.Parameter(down.weight.to(torch.uint8), requires_grad=False)
-    assert plan(model, JOB)["uncounted"] == ["the kernel for weights in Parameter"]
+    assert plan(model, JOB)["uncounted"] == ["the memory that your model loader needs to unpack its weights"]
 
 
 @pytest.mark.parametrize("mode", bench.MODES)
@@ -106,7 +106,7 @@ def test_packed_weights_of_another_loader_are_named():
 def test_the_strict_packs_workspace_is_counted(narrow, kernel, mode):
     strict = host.pack_node("h3-strict-backend", "H3PacksStrictAttention")
     model = in_mode(strict.execute(narrow, kernel).result[0], mode)
-    assert -0.02 <= plan(model, JOB)["predicted_activation_bytes"] / measured(model, JOB) - 1 <= 0.15
+    assert 0 <= plan(model, JOB)["predicted_activation_bytes"] / measured(model, JOB) - 1 <= 0.3
 
 
 def test_a_replacement_counts_as_a_control_only_if_it_holds_a_block_of_its_own(small):

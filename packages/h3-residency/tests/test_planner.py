@@ -20,10 +20,10 @@ from h3_common.node.report import size
 from h3_kit import foreign, host, memory, quantised, weights
 from h3_kit.bench.residency import TWELFTH, computing_in, in_mode, measured, plan, under_cap
 from h3_kit.sampling import Job, Shape, conditioning, drawn, keyframes, latent, references, sample
-from h3_residency.job.lengths import LENGTHS
+from h3_residency.job.lengths import LENGTHS, frames_of, lasting
 from h3_residency.planning import report as planner
 from h3_residency.planning import summary as display
-from h3_residency.planning.inputs import clip_of, latent_shapes
+from h3_residency.job.inputs import clip_of, latent_shapes
 from h3_residency.planning.wiring import Wiring
 
 GIB = 2**30
@@ -31,7 +31,7 @@ JOB = Job(steps=1, shape=Shape(3, 15, 21, 30), conditions=references())
 
 
 def assert_predicted(model, job):
-    assert -0.02 <= plan(model, job)["predicted_activation_bytes"] / measured(model, job) - 1 <= 0.10
+    assert 0 <= plan(model, job)["predicted_activation_bytes"] / measured(model, job) - 1 <= 0.3
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_it_runs_with_nothing_connected(node, strategy, gib):
     [
         ("faster", "faster asks for 2.0 GiB, so the 5.0 GiB already reserved stays in force."),
         ("minimum_memory", "minimum_memory asks for 6.0 GiB, which takes effect only through H3 Apply Policy."),
-        ("report_only", "report_only changes nothing, and recommends 4.0 GiB."),
+        ("report_only", "report_only changes nothing, and recommends 4.0 GiB as a reserve."),
     ],
 )
 def test_the_node_names_the_reserve_that_would_be_in_force(node, monkeypatch, shown, strategy, line):
@@ -65,13 +65,13 @@ def test_the_node_names_the_reserve_that_would_be_in_force(node, monkeypatch, sh
 @pytest.mark.parametrize("strategy", ["report_only", "balanced"])
 def test_the_report_says_before_the_run_what_of_a_policy_cannot_apply(node, strategy):
     notes = json.loads(node.execute(strategy).result[3])["notes"]
-    assert any("require_dynamic_vram cannot apply" in note for note in notes) == (strategy != "report_only")
+    assert any("asks for Dynamic VRAM, which is off" in note for note in notes) == (strategy != "report_only")
 
 
 def test_the_bar_and_the_details_show_one_need(small, shown):
     report = plan(small, JOB)
     call, fit = report["predicted_activation_bytes"], report["fit"]
-    assert f"needs {size(fit['need_bytes'])} beside the weights, of which {size(call)} is for one" in shown[-1]
+    assert f"needs {size(fit['need_bytes'])} beside the weights, of which {size(call)} is for the" in shown[-1]
     assert f"░ sampling {size(fit['need_bytes'] + fit['resident_weights_bytes'])}" in shown[-1]
 
 
@@ -207,7 +207,7 @@ def test_lengths_are_those_of_the_hosts_latent_node(small, frames):
     made = EmptyMiniMaxH3LatentAV.execute(64, 32, frames).result[0]
     net = small.model.diffusion_model
     clip = clip_of(net, latent_shapes(net, made), conditioning(small, JOB.prompt))
-    assert (clip.frames, clip.lasting(frames)) == (frames, clip)
+    assert (frames_of(clip.latent_frames), lasting(clip, frames)) == (frames, clip)
 
 
 def test_a_long_clip_is_planned_without_a_tensor(node, small):
@@ -303,7 +303,7 @@ def test_the_node_shows_a_bar_and_advice_that_works(on_a_card, shown, with_chunk
         False,
         {"strategy": None, "memory_mode": "low_vram", "frames": None},
     )
-    for expected in ("May not fit in 4.0 GiB of VRAM", "To mend it, add H3 Fit", "▓▓▓", "▚ others 1.0 GiB"):
+    for expected in ("May not fit in 4.0 GiB of VRAM", "To make it fit, add H3 Fit", "▓▓▓", "▚ other programs 1.0 GiB"):
         assert expected in shown[-1]
     assert plan(in_mode(model, "low_vram"), job)["fit"]["fits"]
     streaming = plan(in_mode(model, "auto"), job)

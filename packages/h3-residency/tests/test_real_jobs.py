@@ -20,7 +20,7 @@ from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_custom_sampler import DualModelGuider
 
 from h3_common.memory.demand import Demand
-from h3_common.model.attention import SPARSE_FROM_ROWS
+from h3_residency.tuning import SPARSE_FROM_ROWS
 from h3_kit import codecs, foreign, real_size, sampling
 from h3_kit.advice import node_class
 from h3_kit.bench.real_plans import BLOCK_GIB, block_bytes
@@ -94,7 +94,7 @@ def test_a_lean_attention_of_another_pack_is_tried_and_named_as_the_peak(real, s
     first, second = said(shown)[:2]
     assert re.match(r"May not fit in 8.0 GiB.*Trying anyway. Not counted: another pack's attention", first)
     assert "remove the attention node of h3_kit" in second
-    assert re.search(rf"h3_kit sets the peak: .* GiB less, and {without} frames fit in place of 2\d\d\.", second)
+    assert re.search(rf"h3_kit needs the most memory\. Without it, .* GiB less, and {without} frames fit in place of 2\d\d\.", second)
     assert without > 1000
 
 
@@ -119,12 +119,15 @@ def test_a_patch_of_the_hosts_own_code_is_named_and_tried(real, shown, monkeypat
         assert re.match(f"{verdict}.*Not counted: another", said(shown)[0])
 
 
-def test_a_kernel_with_buffers_of_its_own_is_named(real, monkeypatch):
-    """As after --use-sage-attention."""
+def test_a_kernel_with_buffers_of_its_own_is_counted(real, monkeypatch):
+    """As after --use-sage-attention. Another pack's attention is taken to need as much."""
     with card(24):
-        assert plan(real, FIVE_SECONDS)["uncounted"] == []
+        fused, foreign_kernel = (plan(each, FIVE_SECONDS) for each in (real, foreign.attention_override(real)))
         monkeypatch.setitem(attention.REGISTERED_ATTENTION_FUNCTIONS, "sage", h3.optimized_attention)
-        assert plan(real, FIVE_SECONDS)["uncounted"] == ["the workspace of the attention kernel"]
+        sage = plan(real, FIVE_SECONDS)
+    peak = "predicted_activation_bytes"
+    assert 1.2 * fused[peak] < sage[peak] == foreign_kernel[peak]
+    assert sage["uncounted"] == []
 
 
 @pytest.mark.parametrize(
@@ -229,7 +232,7 @@ def test_a_doubt_about_the_encoding_hides_no_remedy_for_sampling(node, real, enc
     assert (stock["failing_stage"], mended["failing_stage"]) == ("sampling", "text_encoding")
     assert stock["smallest_change"]["memory_mode"] == "low_vram"
     before, after = (said(shown, "H3 Residency Strategy", index) for index in (0, 1))
-    assert re.match(r"To mend it, add H3 Fit\. Text encoding is short of VRAM too", before[1])
+    assert re.match(r"To make it fit, add H3 Fit\. Text encoding is short of VRAM too", before[1])
     assert after[0].startswith("May not fit in 12.0 GiB of VRAM: text encoding")  # which has run by then
 
 
@@ -369,9 +372,9 @@ def test_the_hosts_sparse_node_is_no_control_network_builds_no_whole_qkv_and_sta
     with card(6):
         sizes = Demand.of(sparse, sparse.model_options).sizes
         lean, dense = (plan(in_mode(each, "low_vram"), TEN_SECONDS) for each in (sparse, foreign.own_attention(real)))
-    assert (sizes.control, sizes.held, sizes.sparse) == (0, 0, 1)
+    assert (sizes.control, sizes.sparse) == (False, 1)
     assert lean["predicted_activation_bytes"] < 0.85 * dense["predicted_activation_bytes"]
-    assert lean["uncounted"] == ["the workspace of ComfyUI's sparse attention"]
+    assert lean["uncounted"] == []
     assert lean["fit"]["remedies"]
     assert not re.search("remove|Strict", "".join(said(shown, "H3 Residency Strategy")))
 
@@ -472,7 +475,7 @@ def test_auto_is_advised_for_the_size_of_chunk_that_is_set(real, tokens, advised
 def test_smaller_frames_are_advised_only_where_some_size_fits(real, limit, advised):
     limited = fitted(real, limit * GIB)
     with card(24):
-        assert ("lower the width and height" in plan(limited, TEN_SECONDS)["fit"]["remedies"]) == advised
+        assert ("lower the width and height" in " ".join(plan(limited, TEN_SECONDS)["fit"]["remedies"])) == advised
         assert plan(limited, Job(shape=shape(32, 32, 243)))["fit"]["fits"] == advised
 
 

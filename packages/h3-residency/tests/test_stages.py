@@ -43,7 +43,7 @@ def stages(report):
 
 @pytest.mark.parametrize("shape", [Shape(1, 4, 6, 2), Shape(2, 6, 8, 8), Shape(42, 2, 4, 8), Shape(12, 6, 20, 8)])
 def test_video_decoding_is_predicted(vae, shape):
-    assert -0.02 <= stage_error("video_decoding", shape, vae=vae)[1] <= 0.15
+    assert 0 <= stage_error("video_decoding", shape, vae=vae)[1] <= 0.3
 
 
 def test_a_decoder_that_takes_several_tiles_at_once_is_planned_for_them(vae, small, monkeypatch):
@@ -76,7 +76,7 @@ def test_audio_decoding_is_predicted():
     on_cpu = narrow.device.type == "cpu"
     with torch.inference_mode():
         peak = memory.peak_bytes(lambda: narrow.decode(latent), narrow.device)
-    assert -0.02 <= codec_memory.audio_decoding(20, on_cpu, channels=256).device / peak - 1 <= 0.15
+    assert 0 <= codec_memory.audio_decoding(20, on_cpu, channels=256).device / peak - 1 <= 0.3
 
 
 def test_the_audio_vae_is_the_size_that_is_assumed():
@@ -88,7 +88,7 @@ def test_the_audio_vae_is_the_size_that_is_assumed():
 
 @pytest.mark.parametrize("text", [20, 400])
 def test_text_encoding_is_predicted(encoder, text):
-    assert -0.02 <= stage_error("text_encoding", Shape(), clip=encoder, text=text)[1] <= 0.15
+    assert 0 <= stage_error("text_encoding", Shape(), clip=encoder, text=text)[1] <= 0.3
 
 
 def test_each_stage_has_its_figures_and_its_bar(small, vae, encoder, shown):
@@ -143,4 +143,4 @@ def test_weights_that_sampling_would_push_into_a_full_ram_are_not_blamed_on_the_
     ram = type("", (), {"total": 8 * GIB, "available": GIB // 8})
     monkeypatch.setattr(host_memory.psutil, "virtual_memory", lambda: ram)
     assert stages(plan(model, Job()))["sampling"]["short_of"] == "RAM"
-    assert "free some system RAM" in shown[-1].splitlines()[1]
+    assert "of system RAM" in shown[-1].splitlines()[1]

@@ -140,8 +140,6 @@ class Demand:
             "conditions": self.conditions,
             "run_schedule": self.schedule if foreseeable else None,
         }
-        if foreseeable and self.schedule:  # TEMPORARY
-            run["schedule"] = asdict(self.schedule)
         # A cache counts one call a step, so it is also asked about the longer run that has as many answers.
         as_many = self.steps * self.calls + tuning.TWICE_KEPT_STEPS * (self.calls - 1)
         needs = [cache.memory(**run, steps=steps) for cache in self.caches for steps in {self.steps, as_many}]

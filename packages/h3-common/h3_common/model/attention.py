@@ -8,7 +8,6 @@ from .. import host
 from ..host import Options, patches
 
 OVERRIDE_SLOT = "optimized_attention_override"
-SPARSE_FROM_ROWS = 12_288  # sparse attention gains nothing on a shorter clip, and the host's own leaves it dense
 
 
 def owner(patch: Any) -> str:
@@ -39,9 +38,6 @@ def attention_is_stock(model: Any) -> bool:
         or host.attention.will_prefer_attention(model)
     )
     return not chosen and type(net) is host.model.h3_class() and hasattr(comfy_kitchen, "sol_attn")
-
-
-takes_sparse = attention_is_stock
 
 
 def attention_of(net: Any) -> Any:

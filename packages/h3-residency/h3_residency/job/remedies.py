@@ -122,9 +122,8 @@ class Remedies:
     def _removal(self) -> Change | None:
         """Only of a replaced `attn.forward`: never of the host's sparse attention, which a checkpoint may need."""
         job, packs = self.job, self._packs_of_parts
-        if (
-            "attn" not in packs or compute_dtype(job.model) is torch.float16
-        ):  # there it may be what prevents an overflow
+        # In fp16 it may be what prevents an overflow.
+        if "attn" not in packs or compute_dtype(job.model) is torch.float16:
             return None
         gone: dict[str, Any] = {f"own_{kind}": False for kind in ("block", "mlp") if packs.get(kind) == packs["attn"]}
         sizes = job.scenario.demand.sizes

@@ -143,7 +143,8 @@ def _notes(job: WholeJob) -> Iterator[str]:
         f"of which {size(budget.activations)} is for the model's work on one step."
     )
     if card.offloads and not card.unread and budget.fits:
-        yield f"{resident_beside(card, budget.resident, budget.need) / card.weights:.0%} of the weights stay on the card."
+        staying = resident_beside(card, budget.resident, budget.need) / card.weights
+        yield f"{staying:.0%} of the weights stay on the card."
     if budget.cache_offloaded:
         yield f"The cache keeps up to {size(budget.cache_offloaded)} in system RAM."
     if not way["chunked"] and job.scenario.demand.sized(job.scenario.clip).overflows:

@@ -4,11 +4,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .._common.memory.clip import Clip
-from .._common.model.attention import SPARSE_FROM_ROWS, attention_is_stock
+from .._common.model.attention import attention_is_stock
 from .._common.node.advice import Advice
 from .._common.node.report import size
 from .._common.run.gauge import Reading
-from ..tuning import FEW_STEPS, WORTH_SAYING
+from ..tuning import FEW_STEPS, SPARSE_FROM_ROWS, WORTH_SAYING
 from .stages import WholeJob, text_rows_of
 
 # The seconds for each multiplication, in the last run of each kind, until ComfyUI restarts.

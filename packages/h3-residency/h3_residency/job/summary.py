@@ -30,7 +30,7 @@ def verdict(report: Report, doubtful: bool = False) -> str:
     if report["rows"] is None:
         return f"No plan: {report['prediction']['reason']}."
     if fit["fits"] is None:
-        return f"No verdict: {fit['reason']}. Sampling {length(report)} needs {size(fit['need_bytes'])} beside the weights."
+        return f"No verdict on {length(report)}: {fit['reason']}."
     if fit["fits"]:
         both = " and decoding" * bool(VIDEO in stages and stages[VIDEO].fits and not fit["limited"])
         word = "Probably fits" if doubtful or report["uncounted"] else "Fits"

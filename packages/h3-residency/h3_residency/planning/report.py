@@ -41,8 +41,10 @@ def plan(
     require_choice("strategy", strategy, STRATEGIES)
     if model is not None:
         require_h3(model, title)
+    chunking.require_same_protocol()
     inputs.require_h3_clip(clip)
     inputs.require_h3_vae(vae)
+    packs = {} if model is None else declared(model.model_options, chunking.OWN_PACK)  # refuses another protocol
     state = telemetry.snapshot(default_device() if model is None else model.load_device, model, clip)
 
     needed = {"model": model, "latent": latent, "conditioning": conditioning}
@@ -76,8 +78,7 @@ def plan(
             "policy_applied": wiring.policy_applied,
             "unseen_nodes": list(wiring.unseen),
             "chunking_installed": chunking.installed(),
-            "fit_connected": model is not None
-            and any("memory_limit_bytes" in pack for pack in declared(model.model_options).values()),
+            "fit_connected": any("memory_limit_bytes" in pack for pack in packs.values()),
         },
         "telemetry": state,
     }

@@ -74,6 +74,6 @@ def _reserve(report: Report) -> str:
             return f"The strategy {strategy} reserves {amount} while the model samples."
         case False:
             return (
-                f"The strategy {strategy} asks for {amount}, but no node takes vram_policy, so the plan is without it."
+                f"The strategy {strategy} asks for {amount}, but no node takes vram_policy to apply it."
             )
     return f"The strategy {strategy} asks for {amount}, which takes effect only through H3 Apply Policy."

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 NO_GUARANTEE = "A pass is no guarantee: other programs need memory too, and so does what `uncounted` names."
 MINIMUMS = 2  # the first conditions, which are those of `present_state`
 WITHOUT_DYNAMIC_VRAM = "The policy asks for Dynamic VRAM, which is off here. Sampling goes on without it."
-_WORDS = {"free_vram": "free VRAM", "commit_headroom": "system memory, in RAM or swap, that no program has claimed"}
+_WORDS = {"free_vram": "free VRAM", "commit_headroom": "RAM or swap space that no program has claimed"}
 
 
 class Condition(TypedDict):

@@ -40,7 +40,7 @@ def commit() -> Memory:
     except (OSError, KeyError, ValueError):
         limit = promised = 0
     if not limit:  # some sandboxes write a zero
-        return _unread("this system reports no commit limit")
+        return _unread("this system does not tell how much it can promise")
     return Memory(total_bytes=limit, free_bytes=limit - promised, reason=None)
 
 
