@@ -11,10 +11,10 @@ from h3_attn_chunk.host.blocks import takes_attention
 from h3_common.memory.budget import Scenario
 from h3_common.memory.clip import Clip
 from h3_common.memory.demand import Demand
-from h3_common.run.storage import PinnedOffload, Store
 from h3_common.model.limits import ANY_KERNEL, Limit
 from h3_common.node.report import Reporter
 from h3_common.run.patch import patch_model
+from h3_common.run.storage import PinnedOffload, Store
 
 
 @pytest.mark.parametrize("host_does", ["uses it", "drops it", "refuses it"])

@@ -16,7 +16,7 @@ from ._common.node.report import Reporter, size
 from ._common.run.declarations import PACKS_KEY, declared
 from ._common.run.gauge import Reading, gauge
 from ._common.run.patch import Run, patch_model
-from ._common.run.recovery import recovering
+from ._common.run.recovery import recovered, recovering
 from .job import inputs
 from .job.of_run import planned
 from .job.report import Report
@@ -102,10 +102,12 @@ def _settings(job: WholeJob, report: Report) -> str:
     if budget.way["chunked"]:
         who = "With H3 Low VRAM," if chunking.PACK in declared(job.options) else "Switched on H3 Low VRAM, so"
         saving = f"{size(fit['need_bytes'])} beside the weights in place of {size(fit['unchunked_need_bytes'])}"
-        same = ", for the same clip" * (not budget.way["last_resort"])
+        same = ", for the same clip" * (not budget.way["last_resort"] and not job.scenario.moves_a_lora(budget))
         done.append(f"{who} sampling needs {saving}{same}.")
     if budget.reserve > max(card.own_reserve, job.scenario.reserve):
         done.append(f"Kept {size(budget.reserve)} of the card free of weights for this run.")
+    if job.scenario.moves_a_lora(budget):
+        done.append("ComfyUI adds a LoRA to weights in RAM in another way, so the clip can differ a little.")
     if not chunking.installed() and job.scenario.demand.sized(job.scenario.clip).overflows:
         done.append("Install h3-attn-chunk, or a clip of this length may come out as noise.")
     if done or fit["remedies"]:

@@ -6,13 +6,11 @@ from typing import Any
 import nodes as host_nodes
 from comfy_api.latest import io
 
-from . import chunking
 from ._common.node.extension import Pack
 from ._common.node.inputs import require_choice
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
 from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, reporting_schema
-from ._common.run.declarations import declared
 from .fit import MOST_LIMIT_GIB, STOP, WHEN_TOO_LARGE, apply_fit
 from .planning.report import plan
 from .planning.strategy import STRATEGIES

@@ -3,7 +3,6 @@
 import ctypes
 import json
 import math
-from dataclasses import replace
 from contextlib import suppress
 from dataclasses import replace
 from itertools import permutations

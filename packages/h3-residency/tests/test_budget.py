@@ -13,11 +13,11 @@ from h3_residency._common.memory.card import Card
 from h3_residency._common.memory.clip import Clip
 from h3_residency._common.memory.demand import Cache, Demand
 from h3_residency._common.memory.footprint import lasting_bytes, stock_way
-from h3_residency.job.lengths import LENGTHS, lasting, longest_sampled
-from h3_residency.job.stages import SAMPLING, WholeJob
 from h3_residency._common.memory.sizes import Sizes
 from h3_residency._common.memory.tuning import SLACK
 from h3_residency.job import chart
+from h3_residency.job.lengths import LENGTHS, lasting, longest_sampled
+from h3_residency.job.stages import SAMPLING, WholeJob
 from h3_residency.planning.strategy import STRATEGIES, StrategyPlan
 from h3_residency.policies.policy import GIB, MIB
 
@@ -70,7 +70,9 @@ CARDS = st.builds(
     weight_share=st.sampled_from([0.0, 0.4]),
 )
 DEMANDS = st.sampled_from([REAL, AUTO, *(replace(REAL, ways=MODES[mode]) for mode in MODES)])
-CLIPS = st.builds(replace, st.sampled_from(LENGTHS[:60]).map(partial(lasting, CLIP)), reference_video=st.integers(0, 40_000))
+CLIPS = st.builds(
+    replace, st.sampled_from(LENGTHS[:60]).map(partial(lasting, CLIP)), reference_video=st.integers(0, 40_000)
+)
 PLANS = st.builds(planned, CARDS, DEMANDS, CLIPS, st.sampled_from(STRATEGIES))
 
 
@@ -156,6 +158,13 @@ def test_another_packs_code_is_never_cut_for_the_sake_of_the_weights(gib, mode):
     assert Scenario(device, demand, CLIP).budget().way["mode"] == mode
 
 
+def test_with_a_lora_cuts_go_before_moving_weights_to_ram():
+    adapted = replace(AUTO, merging_bytes=GIB // 8)
+    plain, with_lora = (Scenario(card(16, inference_floor=3 * GIB), each, CLIP, adjusts=True) for each in (AUTO, adapted))
+    assert (plain.budget().way["mode"], plain.budget().reserve > 400 * MIB) == ("stock", True)
+    assert (with_lora.budget().way["mode"], with_lora.budget().reserve) == ("low_vram", 400 * MIB)
+
+
 def test_references_count_towards_the_mode():
     modes = [Scenario(card(10, dynamic=True), AUTO, replace(CLIP, reference_video=n)).budget().way for n in (0, 40_000)]
     assert [way["mode"] for way in modes] == ["stock", "few cuts"]
@@ -189,7 +198,10 @@ def test_a_cache_is_needed_on_the_device_only_if_it_must_lie_there(place, gib, n
 
 def test_a_cache_stays_on_the_device_with_the_room_that_a_chunked_run_leaves():
     """Fourteen hidden widths, which a stock block would need, are not free here."""
-    assert Scenario(card(25, dynamic=True), cached(replace(REAL, ways=MODES["low_vram"]), "auto", 1), CLIP).budget().cache == GIB
+    assert (
+        Scenario(card(25, dynamic=True), cached(replace(REAL, ways=MODES["low_vram"]), "auto", 1), CLIP).budget().cache
+        == GIB
+    )
 
 
 def test_what_a_cache_holds_while_it_works_is_counted():

@@ -11,8 +11,8 @@ import comfy.model_management as management
 import pytest
 import torch
 
-from h3_kit import foreign, host, memory, summaries, weights
 from h3_common.node.report import size
+from h3_kit import foreign, host, memory, summaries, weights
 from h3_kit.advice import as_widget_takes
 from h3_kit.bench.residency import GIB, NARROW, applied, fitted, in_mode, plan, run_peak, watched
 from h3_kit.sampling import Job, Shape, blocks_run, guider, references, sample, sample_guider

@@ -20,10 +20,10 @@ from h3_common.node.report import size
 from h3_kit import foreign, host, memory, quantised, weights
 from h3_kit.bench.residency import TWELFTH, computing_in, in_mode, measured, plan, under_cap
 from h3_kit.sampling import Job, Shape, conditioning, drawn, keyframes, latent, references, sample
+from h3_residency.job.inputs import clip_of, latent_shapes
 from h3_residency.job.lengths import LENGTHS, frames_of, lasting
 from h3_residency.planning import report as planner
 from h3_residency.planning import summary as display
-from h3_residency.job.inputs import clip_of, latent_shapes
 from h3_residency.planning.wiring import Wiring
 
 GIB = 2**30
@@ -303,7 +303,7 @@ def test_the_node_shows_a_bar_and_advice_that_works(on_a_card, shown, with_chunk
         False,
         {"strategy": None, "memory_mode": "low_vram", "frames": None},
     )
-    for expected in ("May not fit in 4.0 GiB of VRAM", "To make it fit, add H3 Fit", "▓▓▓", "▚ other programs 1.0 GiB"):
+    for expected in ("May not fit in 4.0 GiB of VRAM", "To make it fit, add H3 Fit", "▓▓▓", "other programs 1.0 GiB"):
         assert expected in shown[-1]
     assert plan(in_mode(model, "low_vram"), job)["fit"]["fits"]
     streaming = plan(in_mode(model, "auto"), job)

@@ -20,7 +20,6 @@ from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_custom_sampler import DualModelGuider
 
 from h3_common.memory.demand import Demand
-from h3_residency.tuning import SPARSE_FROM_ROWS
 from h3_kit import codecs, foreign, real_size, sampling
 from h3_kit.advice import node_class
 from h3_kit.bench.real_plans import BLOCK_GIB, block_bytes
@@ -32,6 +31,7 @@ from h3_residency._common.host import memory as host_memory
 from h3_residency.planning import report as planner
 from h3_residency.planning.strategy import STRATEGIES
 from h3_residency.planning.wiring import Wiring
+from h3_residency.tuning import SPARSE_FROM_ROWS
 
 TEN_SECONDS = Job(shape=shape(1376, 768, 243))
 FIVE_SECONDS = Job(shape=shape(1344, 768, 124))
@@ -94,7 +94,9 @@ def test_a_lean_attention_of_another_pack_is_tried_and_named_as_the_peak(real, s
     first, second = said(shown)[:2]
     assert re.match(r"May not fit in 8.0 GiB.*Trying anyway. Not counted: another pack's attention", first)
     assert "remove the attention node of h3_kit" in second
-    assert re.search(rf"h3_kit needs the most memory\. Without it, .* GiB less, and {without} frames fit in place of 2\d\d\.", second)
+    assert re.search(
+        rf"h3_kit needs the most memory\. Without it, .* GiB less, and {without} frames fit in place of 2\d\d\.", second
+    )
     assert without > 1000
 
 

@@ -74,7 +74,18 @@ class Scenario:
         if not on_device:
             return min(budgets, key=lambda budget: budget.need)
         fitting = [budget for budget in on_device if budget.fits] or on_device  # then no way mends the RAM
-        return min(fitting, key=lambda budget: (budget.way["last_resort"], self._seconds(budget, fitting[0])))
+
+        def cost(budget: Budget) -> tuple[bool, bool, float]:
+            """The same clip goes before a faster one."""
+            return budget.way["last_resort"], self.moves_a_lora(budget), self._seconds(budget, fitting[0])
+
+        return min(fitting, key=cost)
+
+    def moves_a_lora(self, budget: Budget) -> bool:
+        """Whether a raised reserve sends weights to RAM, for which the host merges a LoRA with another rounding."""
+        card = self.card
+        raised = budget.reserve > max(self.reserve, card.own_reserve) or bool(card.withheld and not card.dynamic)
+        return raised and self.demand.merging_bytes > 0 and budget.resident < card.weights
 
     def budgets(self) -> list[Budget]:
         """One for each way, the fewest cuts first."""

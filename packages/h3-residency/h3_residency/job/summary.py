@@ -12,7 +12,7 @@ from .stages import ENCODING, SAMPLING, VIDEO, JobStage
 def summary(report: Report, first: str, action: str = "", own: Iterable[str] = ()) -> str:
     """`first` is the `verdict`, or what came of it. `action` and `own` are the node's own sentences, and details."""
     remedies = report["fit"]["remedies"] or []
-    second = [f"To make it fit, {either(remedies[:2])}."] * bool(remedies)
+    second = [f"To make it fit, {either(remedies[:2])}."] if remedies else []
     second += [
         f"{stage.title.capitalize()} is short of {stage.short_of} too: {stage.remedy}."
         for stage in stages_of(report).values()

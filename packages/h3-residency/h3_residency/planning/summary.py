@@ -73,7 +73,5 @@ def _reserve(report: Report) -> str:
         case True:
             return f"The strategy {strategy} reserves {amount} while the model samples."
         case False:
-            return (
-                f"The strategy {strategy} asks for {amount}, but no node takes vram_policy to apply it."
-            )
+            return f"The strategy {strategy} asks for {amount}, but no node takes vram_policy to apply it."
     return f"The strategy {strategy} asks for {amount}, which takes effect only through H3 Apply Policy."
