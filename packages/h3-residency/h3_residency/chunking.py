@@ -63,7 +63,7 @@ def as_planned(executor: Any, *args: Any, **kwargs: Any) -> Any:
 def outcome(model_options: dict[str, Any]) -> Outcome:
     if (offer := model_options.get(_OFFER_KEY)) is None:
         return Outcome([])
-    return Outcome(offer["whole_parts"](), offer.get("unproved", str)(), offer.get("left_behind", str)())
+    return Outcome(offer["whole_parts"](), offer["unproved"](), offer["left_behind"]())
 
 
 def require_same_protocol() -> None:
@@ -85,8 +85,8 @@ def _offer(mode: str, **chunk: int) -> ChunkingOffer:
     return offer  # type: ignore[return-value]  # None was refused
 
 
-def _after_stock(offered: Ways | None, *, sizes: Sizes, **old: Any) -> list[Way]:
-    chunked = [way for way in (offered(sizes=sizes, **old) if offered else ()) if way["mode"] in _MODES]
+def _after_stock(offered: Ways | None, *, sizes: Sizes, **_: Any) -> list[Way]:
+    chunked = [way for way in (offered(sizes=sizes) if offered else ()) if way["chunked"]]
     return chunked if chunked and sizes.overflows else [stock_way(sizes), *chunked]
 
 

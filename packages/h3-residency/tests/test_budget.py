@@ -159,10 +159,8 @@ def test_another_packs_code_is_never_cut_for_the_sake_of_the_weights(gib, mode):
 
 
 def test_with_a_lora_cuts_go_before_moving_weights_to_ram():
-    adapted = replace(AUTO, merging_bytes=GIB // 8)
-    plain, with_lora = (
-        Scenario(card(16, inference_floor=3 * GIB), each, CLIP, adjusts=True) for each in (AUTO, adapted)
-    )
+    device, adapted = card(16, inference_floor=3 * GIB), replace(AUTO, merging_bytes=GIB // 8)
+    plain, with_lora = (Scenario(device, each, CLIP, adjusts=True) for each in (AUTO, adapted))
     assert (plain.budget().way["mode"], plain.budget().reserve > 400 * MIB) == ("stock", True)
     assert (with_lora.budget().way["mode"], with_lora.budget().reserve) == ("low_vram", 400 * MIB)
 

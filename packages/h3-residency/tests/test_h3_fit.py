@@ -58,7 +58,6 @@ def test_with_room_to_spare_the_run_is_stock(small, with_chunking, shown):
         seen.append(
             (management.EXTRA_RESERVED_VRAM, {"patches_replace", "optimized_attention_override"} & set(options))
         )
-        seen.append(list(options["wrappers"]["diffusion_model"]))
         return executor(x, timestep, context, options, **kwargs)
 
     model = fitted(small)
@@ -66,8 +65,8 @@ def test_with_room_to_spare_the_run_is_stock(small, with_chunking, shown):
     assert opening(shown)[0].startswith("Fits in ")
     assert opening(shown)[1] == "There is room to spare, so the model runs as it is."
     model.add_wrapper_with_key("diffusion_model", "look", look)
-    sample(model, Job(steps=1))
-    assert seen == [(before, set()), ["look"]]
+    assert sample(model, Job(steps=1)).equals(sample(small, Job(steps=1)))
+    assert seen == [(before, set())]
 
 
 @pytest.mark.parametrize("patch", [lambda model: model, foreign.lora, foreign.bypass_lora, foreign.control_block])
@@ -105,9 +104,9 @@ def test_a_cache_is_counted_for_the_steps_and_conditions_of_the_run(model, with_
 
 
 @pytest.mark.parametrize("sampler", ["euler", "heun", "dpm_2"])
-def test_a_cache_is_counted_for_each_answer_that_it_keeps(model, sampler):
+def test_a_cache_is_counted_for_each_answer_that_it_keeps(small, sampler):
     job = Job(steps=16, sampler=sampler, shape=Shape(2, 12, 12, 8))
-    cached, plans = watched(wired(model, ["cache", "low VRAM"]))
+    cached, plans = watched(wired(small, ["cache", "low VRAM"]))
     assert run_peak(cached, job) <= plans[0]["need_bytes"]
 
 

@@ -158,7 +158,7 @@ def test_a_whole_run_keeps_within_its_need(small, settings):
     assert peak <= plans[0]["need_bytes"] <= 1.3 * peak
 
 
-def test_every_pack_reads_one_plan_whatever_the_order(model, monkeypatch):
+def test_every_pack_reads_one_plan_whatever_the_order(small, monkeypatch):
     monkeypatch.setattr(management, "get_free_memory", lambda *_, **__: 2**33)
     seen = []
 
@@ -170,9 +170,9 @@ def test_every_pack_reads_one_plan_whatever_the_order(model, monkeypatch):
 
         return lambda model: patch_model(model, name, Reporter(name), scope)
 
-    patches = [reader("a"), lambda m: in_mode(m, "auto"), lambda m: wired(m, ["block cache", "policy"]), bench.fitted]
+    patches = [reader("a"), lambda m: in_mode(m, "auto"), lambda m: wired(m, ["cache", "policy"]), bench.fitted]
     for order in itertools.permutations(patches):
-        patched = model
+        patched = small
         for patch in order:
             patched = patch(patched)
         sample(reader("z")(patched), Job(steps=1, shape=Shape(1, 4, 4, 4)))

@@ -95,7 +95,7 @@ def test_a_lean_attention_of_another_pack_is_tried_and_named_as_the_peak(real, s
     assert re.match(r"May not fit in 8.0 GiB.*Trying anyway. Not counted: another pack's attention", first)
     assert "remove the attention node of h3_kit" in second
     assert re.search(
-        rf"h3_kit needs the most memory\. Without it, .* GiB less, and {without} frames fit in place of 2\d\d\.", second
+        rf"h3_kit needs the most memory\. Without it, .* GiB less, and {without} frames fit in place of 1\d\d\.", second
     )
     assert without > 1000
 
@@ -492,7 +492,7 @@ def test_a_policy_is_not_sure_of_what_it_cannot_count(node, real, shown):
     with card(6):
         for model in (real, foreign.replaced_attention(real)):
             start(applied(model, node.execute().result[0]), TEN_SECONDS)
-    assert [said(shown, "H3 Apply Policy", index)[0].split(":")[0] for index in (0, 1)] == [
+    assert [said(shown, "H3 Apply Policy", index)[0].split(" in ")[0] for index in (0, 1)] == [
         "Does not fit",
         "May not fit",
     ]

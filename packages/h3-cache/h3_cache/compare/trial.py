@@ -86,7 +86,7 @@ def run_trial(
         advance()
 
     net, steps = model.model.diffusion_model, len(sigmas) - 1
-    trial = Trial(steps, len(net.blocks), Reading(steps, planned_bytes=None))
+    trial = Trial(steps, len(net.blocks), Reading(steps))
     guided = guider.make_guider(patch_model(model, PACK, reporter, scope), task.positive, task.negative, task.cfg)
     try:
         trial.latent = guider.sample(guided, task.noise, task.sampler, sigmas, task.latent, on_step)

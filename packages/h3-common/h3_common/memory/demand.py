@@ -11,14 +11,13 @@ from ..host.patches import merged_weights, window_frames
 from ..model.detect import compute_dtype
 from ..model.kernels import FP32
 from ..model.schedule import Schedule
-from ..run.declarations import STOCK, CacheMemory, Way, Ways, declared
+from ..run.declarations import CacheMemory, Way, Ways, declared
 from . import footprint, tuning
 from .clip import Clip
 from .formats import Bounds
 from .patches import has_packed_weights, read_patches
 from .sizes import Sizes
 
-__all__ = ["STOCK", "Cache", "Demand"]  # TEMPORARY
 _LAYOUT_BYTES = 40  # a row of the host's layout: three float64 positions, an index and a flag
 
 
@@ -93,10 +92,6 @@ class Demand:
     def ways_for(self, clip: Clip) -> list[Way]:
         """The fastest first."""
         sizes = self.sized(clip)
-        if self.ways:  # TEMPORARY
-            old = {"cuts": 0, "lasting_bytes": footprint.lasting_bytes(sizes), "extra_bytes": 0, "last_resort": False}
-            listed: Any = self.ways(sizes=sizes, **vars(sizes))
-            return [{**old, "chunked": way["mode"] not in (STOCK, "normal"), **way} for way in listed]
         return self.ways(sizes=sizes) if self.ways else [footprint.stock_way(sizes)]
 
     def activation_bytes(self, clip: Clip, way: Way) -> int:

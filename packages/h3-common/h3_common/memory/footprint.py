@@ -31,10 +31,6 @@ def peak_bytes(s: Sizes) -> int:
     return int(lasting_bytes(s) + dead_embedding_bytes(s) + max(block, ending_bytes(s, s.rows)))
 
 
-def first_chunk(count: int, most: int) -> int:  # TEMPORARY
-    return min(count, most)
-
-
 def lasting_bytes(s: Sizes) -> int:
     """The hidden state and a control network's, the rotation table, and the latents, padded and as fp32 rows."""
     video, audio = s.video * s.patch, s.audio * s.audio_patch
@@ -97,7 +93,7 @@ def module_bytes(s: Sizes, rows: int, name: str) -> float:
         "fc1": (s.hidden, 2 * s.ffn),
         "fc2": (s.ffn, s.hidden),
     }[name]
-    bare = projection_bytes(s, rows, inputs, outputs)
+    bare = s.weights.projection_bytes(rows, inputs, outputs)
     if name not in s.bypassed:
         return bare
     # The projection's output, the adapter's, and that scaled or their sum.
@@ -105,10 +101,6 @@ def module_bytes(s: Sizes, rows: int, name: str) -> float:
     # Of the other adapters, LoKr copies its output twice more, and LoHa builds a matrix of the weight's size.
     others = max(2 * rows, inputs) * outputs * s.itemsize
     return max(bare, adapted + others * (not s.plain_bypass))
-
-
-def projection_bytes(s: Sizes, rows: int, inputs: int, outputs: int) -> float:
-    return s.weights.projection_bytes(rows, inputs, outputs)
 
 
 def attention_bytes(s: Sizes, heads: int, queries: int) -> float:

@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..host.layouts import INT8, W4A4, W4A8, layout_name
+from ..host.layouts import INT8, NVFP4, W4A4, W4A8, layout_name
 from ..model.kernels import FP32
 
 _SLICE_VALUES = 2**26  # of the output, which the eager int8 kernel scales at a time
 
-# The formats that the table knows, by kitchen's names. The last two take 16-bit inputs.
-FP8 = ("TensorCoreFP8Layout", "TensorCoreFP8E4M3Layout", "TensorCoreFP8E5M2Layout")
-MXFP8, NVFP4 = "TensorCoreMXFP8Layout", "TensorCoreNVFP4Layout"
-KNOWN = (INT8, W4A8, W4A4, *FP8, MXFP8, NVFP4, "TensorCoreAWQW4A16Layout", "TensorCoreSVDQuantW4A4Layout")
-_EAGER_UNPACKING = {W4A4: 15, W4A8: 16, NVFP4: 10, MXFP8: 9}  # bytes a value, by way of int32 and fp32
+_LIKE_FP8 = ("FP8", "FP8E4M3", "FP8E5M2", "AWQW4A16", "SVDQuantW4A4")
+MXFP8 = "TensorCoreMXFP8Layout"
+KNOWN = (INT8, W4A8, W4A4, MXFP8, NVFP4, *(f"TensorCore{name}Layout" for name in _LIKE_FP8))  # kitchen's names
+_EAGER_UNPACKING = {W4A4: 15, W4A8: 16, NVFP4: 10, MXFP8: 9}  # bytes a value in all, by way of int32 and fp32
 
 
 class Bounds(NamedTuple):
@@ -27,7 +26,7 @@ class Bounds(NamedTuple):
     outputs: float  # the output, with the kernel's forms of it
     inputs: float = 0  # the input: the kernel's forms of it
     kept: float = 0  # the weight: a copy that is made before the kernel runs
-    unpacking: float = 0  # the weight: the most that is held while that copy is made
+    unpacking: float = 0  # the weight: what is held beside that copy while it is made
     reading: float = 0  # the weight: the kernel's own forms of it, in every call
     slices: float = 0  # one slice of the output
     activation: float = 0  # the MLP's activation, unless the kernel applies it as it quantises
@@ -37,7 +36,7 @@ class Bounds(NamedTuple):
         weight, written = inputs * outputs, rows * outputs
         product = max(self.reading * weight, self.outputs * written + self.slices * min(written, _SLICE_VALUES))
         product += self.packing and self.packing * torch.get_num_threads() * (inputs + 3 * min(rows, 256))
-        return max(self.unpacking * weight, self.kept * weight + self.inputs * rows * inputs + product)
+        return self.kept * weight + max(self.unpacking * weight, self.inputs * rows * inputs + product)
 
 
 def plain(itemsize: int, on_cpu: bool = False) -> Bounds:
@@ -62,7 +61,7 @@ def _rows(linear: Any, dtype: torch.dtype, eager: bool, on_cpu: bool) -> Iterato
     has_kernel = layout in (INT8, W4A8, W4A4) or not getattr(linear, "_full_precision_mm", True)
     if recast or not has_kernel or getattr(weight._params, "correction", None) is not None:
         unpacking = _EAGER_UNPACKING.get(layout, 2 * size) if eager else 2 * size
-        yield plain(size, on_cpu)._replace(kept=size, unpacking=unpacking)
+        yield plain(size, on_cpu)._replace(kept=size, unpacking=unpacking - size)
     if has_kernel and eager:
         by_channel = layout == W4A8 or (layout == INT8 and weight._params.scale.numel() > 1)
         yield _eager(layout, size, by_channel, on_cpu)
@@ -76,7 +75,7 @@ def _eager(layout: str, size: int, by_channel: bool, on_cpu: bool) -> Bounds:
     fp8 = Bounds(outputs=size + 1.25 * wide, inputs=1 + size + wide, kept=2 * wide, activation=size)
     table = {
         INT8: int8,
-        W4A8: int8._replace(kept=1, unpacking=_EAGER_UNPACKING[W4A8], activation=size),
+        W4A8: int8._replace(kept=1, unpacking=_EAGER_UNPACKING[W4A8] - 1, activation=size),
         W4A4: Bounds(outputs=3 * size, inputs=size + 11.5, reading=11, activation=size),
         MXFP8: fp8._replace(inputs=3 * FP32),
         NVFP4: fp8._replace(inputs=8 * FP32),

@@ -14,8 +14,6 @@ from ..run.declarations import declared
 from .formats import KNOWN
 from .sizes import FUSED, PROJECTIONS, UNKNOWN, Sizes
 
-__all__ = ["PROJECTIONS", "Patched", "has_packed_weights", "read_patches"]  # TEMPORARY
-
 
 class Patched(NamedTuple):
     sizes: Sizes  # of no rows yet

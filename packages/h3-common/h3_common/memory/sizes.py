@@ -10,7 +10,7 @@ import torch
 from .. import host
 from ..host.patches import PROJECTIONS as _BY_MODULE
 from ..model.attention import attention_of
-from ..model.kernels import BUILD_SCORES, FUSED_KERNEL, QUANTISING, SPLIT, UNLIMITED
+from ..model.kernels import BUILD_SCORES, FUSED_KERNEL, QUANTISING, SPLIT, SUB_QUAD, UNLIMITED
 from ..model.limits import stock_addressable
 from .formats import Bounds, bounds_of, plain
 
@@ -52,24 +52,6 @@ class Sizes:
     own_block: bool = False
     control: bool = False  # whether a control network runs between the blocks, on a hidden state of its own
     sparse: int = 0  # under the host's sparse attention, its tensors as wide as all heads: the output, and a gate
-    # TEMPORARY
-    cast: int = 0
-    int8: int = 0
-    dequantised: int = 0
-    layout: str = ""
-    rotated: int = 0
-
-    def keys(self) -> Any:
-        return vars(self).keys()
-
-    def __getitem__(self, name: str) -> Any:
-        return vars(self)[name]
-
-    @classmethod
-    def known(cls, **values: Any) -> "Sizes":
-        return cls(**{name: values[name] for name in cls.__dataclass_fields__ if name in values})
-
-    # END
 
     @classmethod
     def of(cls, net: Any, rows: int, dtype: torch.dtype, device: torch.device) -> "Sizes":
@@ -92,7 +74,6 @@ class Sizes:
             eager=host.layouts.kitchen_is_eager(device),
             kernel=kernel,
             score_room=host.memory.free_memory(device) if kernel in BUILD_SCORES else UNLIMITED,
-            **_weight_format(_down_projections(blocks)[0], dtype),  # TEMPORARY
         )
         return sizes.with_weights_of([blocks], dtype)
 
@@ -140,7 +121,7 @@ def kernel_in_force(device: torch.device) -> str:
     """The host's chosen attention."""
     attention = host.attention
     if attention.attention_builds_scores(device):
-        return BUILD_SCORES[0] if attention.attention_is_sub_quadratic() else SPLIT
+        return SUB_QUAD if attention.attention_is_sub_quadratic() else SPLIT
     chosen = (name for name in QUANTISING if attention.registered_attention(name) is attention.default_attention())
     return next(chosen, FUSED_KERNEL)
 
@@ -148,26 +129,3 @@ def kernel_in_force(device: torch.device) -> str:
 def _down_projections(*modules: Any) -> list[Any]:
     parts = (part for module in modules for part in module.modules())
     return [part.fc2 for part in parts if hasattr(getattr(part, "fc2", None), "in_features")]
-
-
-# TEMPORARY
-PER_TENSOR, PER_CHANNEL = 1, 2
-
-
-def _weight_format(linear: Any, dtype: torch.dtype) -> dict[str, Any]:
-    from ..host.layouts import INT8, W4A4, W4A8, layout_name
-
-    weight = linear.weight
-    layout, params = layout_name(weight) or "", getattr(weight, "_params", None)
-    emulated = getattr(linear, "_full_precision_mm", True) or getattr(params, "correction", None) is not None
-    int8 = layout == INT8 or (layout == W4A8 and not emulated)
-    dequantised = bool(layout) and emulated
-    copied = dequantised or (not layout and weight.dtype != dtype) or bool(getattr(linear, "weight_function", ()))
-    per_channel = layout == W4A8 or (int8 and weight._params.scale.numel() > 1)
-    return {
-        "layout": layout,
-        "cast": dtype.itemsize if copied else 0,
-        "dequantised": int(dequantised),
-        "int8": (PER_CHANNEL if per_channel else PER_TENSOR) if int8 else 0,
-        "rotated": int(layout in (W4A8, W4A4) or getattr(params, "convrot", False)),
-    }

@@ -10,7 +10,7 @@ import torch
 from .. import host
 from .declarations import Plan
 from .patch import Run
-from .plan import current_plan
+from .plan import identity, plan_in
 
 
 @dataclass
@@ -34,19 +34,21 @@ class Reading:
 def gauge(run: Run) -> Reading:
     """Call it on entering a run's scope. The reading is complete when the run has ended."""
     reading = Reading(run.schedule.steps)
-    measure = partial(_measure, reading, run)
+    measure = partial(_measure, reading, identity(run), run.model.load_device)  # `run` itself would make a cycle
     host.options.add_wrapper(run.options, "sampler_sample", f"h3_packs.gauge.{id(reading)}", measure, outermost=True)
     return reading
 
 
-def _measure(reading: Reading, run: Run, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    reading.plan, device = current_plan(run), run.model.load_device
+def _measure(
+    reading: Reading, made_for: str, device: torch.device, executor: Any, guider: Any, *args: Any, **kwargs: Any
+) -> Any:
+    reading.plan = plan_in(guider.model_options, made_for)
     allocator = {"cuda": torch.cuda, "xpu": torch.xpu}.get(device.type)
     if allocator:
         allocator.reset_peak_memory_stats(device)
         before = allocator.memory_allocated(device)
     started = time.perf_counter()
-    samples = executor(*args, **kwargs)
+    samples = executor(guider, *args, **kwargs)
     if allocator:
         allocator.synchronize(device)
         reading.peak_bytes = max(reading.peak_bytes or 0, allocator.max_memory_allocated(device) - before)

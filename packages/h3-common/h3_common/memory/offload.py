@@ -1,5 +1,0 @@
-"""Moved to `run/storage.py`."""
-
-from ..run.storage import PinnedOffload
-
-__all__ = ["PinnedOffload"]
