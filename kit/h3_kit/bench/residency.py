@@ -197,9 +197,9 @@ def _adapters_in_place(model: Any) -> int:
 
 def _spread(what: str, errors: list[float]) -> None:
     if errors:
-        within = sum(-0.02 <= error <= 0.15 for error in errors)
+        within = sum(0 <= error <= 0.3 for error in errors)
         figures = f"from {min(errors):+.1%} to {max(errors):+.1%}, mean {statistics.mean(errors):+.1%}"
-        print(f"\n{what}: {figures}. {within} of {len(errors)} are within −2% and +15%.")
+        print(f"\n{what}: {figures}. {within} of {len(errors)} are between 0 and +30%.")
 
 
 def _under_limits(title: str, rows: int) -> None:

@@ -11,10 +11,14 @@ from h3_attn_chunk.host.blocks import takes_attention
 from h3_common.memory.budget import Scenario
 from h3_common.memory.clip import Clip
 from h3_common.memory.demand import Demand
+from h3_common.memory.plan import plan_for
+from h3_common.model.kernels import SOL, kernel_workspace
 from h3_common.model.limits import ANY_KERNEL, Limit
 from h3_common.node.report import Reporter
+from h3_common.run.gauge import gauge
 from h3_common.run.patch import patch_model
 from h3_common.run.storage import PinnedOffload, Store
+from h3_kit.sampling import Job, Shape, sample
 
 
 @pytest.mark.parametrize("host_does", ["uses it", "drops it", "refuses it"])
@@ -83,3 +87,30 @@ def test_an_offloaded_name_keeps_its_pages_while_they_are_large_enough(card):
         pages.append(store._kept["answer"].offload)
     assert pages[0] is pages[1] is not pages[2]
     assert (store.spilled, store.peak_bytes) == (True, 100)
+
+
+@pytest.mark.parametrize("rows", [2048, 15_399, 37_710, 109_062, 299_000])
+def test_the_sparse_kernel_is_bounded_by_what_kitchen_plans_for_it(rows):
+    compiled = pytest.importorskip("comfy_kitchen.backends.cuda")._C
+    if not hasattr(compiled, "sol_attn_plan"):
+        pytest.skip("this comfy-kitchen has no compiled sparse kernel")
+    planned = compiled.sol_attn_plan(1, rows, 56, token_aug=256)["total"]
+    bound = kernel_workspace(SOL, heads=56, queries=rows, keys=rows, head_dim=128, itemsize=2)
+    assert planned <= bound <= 1.05 * planned
+
+
+@pytest.mark.parametrize("planner_is", ["absent", "inside", "outside"])
+def test_a_pack_reads_the_plan_of_another_wherever_that_is_wired(model, planner_is):
+    readings = []
+
+    def measuring(model):
+        return patch_model(model, "h3-reader", Reporter("Reader"), lambda run: nullcontext(readings.append(gauge(run))))
+
+    def planning(model):
+        return patch_model(model, "h3-planner", Reporter("Planner"), lambda run: nullcontext(plan_for(run)))
+
+    wirings = {"absent": measuring(model), "inside": planning(measuring(model)), "outside": measuring(planning(model))}
+    job = Job(steps=1, shape=Shape(1, 4, 4, 4))
+    sample(wirings[planner_is], job)
+    (reading,) = readings
+    assert reading.plan is None if planner_is == "absent" else reading.plan["rows"] > job.shape.rows

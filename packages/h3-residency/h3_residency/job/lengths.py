@@ -1,8 +1,8 @@
 """The lengths that a clip can have, and the longest whose sampling fits."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from .._common.memory.budget import Budget, Scenario
 from .._common.memory.clip import CHANNELS, Clip
@@ -29,13 +29,16 @@ def longest_sampled(scenario: Scenario, most: int = LENGTHS[-1]) -> int | None:
     """The most frames, up to `most`, that fit at this resolution, or None if no length does."""
 
     @cache
-    def leanest(frames: int) -> Budget:
-        budgets = replace(scenario, clip=lasting(scenario.clip, frames)).budgets()
-        return min(budgets, key=lambda budget: (not budget.fits, budget.need))
+    def budgets(frames: int) -> list[Budget]:
+        return replace(scenario, clip=lasting(scenario.clip, frames)).budgets()
+
+    def exceeds(room: int, frames: int) -> bool:
+        return not any(budget._replace(room=room).fits for budget in budgets(frames))
 
     # The host frees more for a longer clip, so a short one can fail where a long one fits. Both the need and the
     # room grow with the length: below one that fails, skip all that need more than even it had.
     end = bisect_right(LENGTHS, most)
-    while end and not (last := leanest(LENGTHS[end - 1])).fits:
-        end = bisect_right(LENGTHS, last.room, hi=end - 1, key=lambda frames: leanest(frames).need)
+    while end and not any(budget.fits for budget in budgets(LENGTHS[end - 1])):
+        room = max(budget.room for budget in budgets(LENGTHS[end - 1]))
+        end = bisect_left(LENGTHS, True, hi=end - 1, key=partial(exceeds, room))
     return LENGTHS[end - 1] if end else None

@@ -11,15 +11,13 @@ import torch
 
 from .. import chunking
 from .._common import host
-from .._common.host.patches import replaced_parts
-from .._common.memory.demand import Cache
-from .._common.memory.sizes import kernel_in_force
+from .._common.memory.demand import Cache, Demand
 from .._common.model.attention import owner
 from .._common.model.detect import compute_dtype
 from .._common.node.advice import Advice, rounded_up
 from .._common.node.report import size
 from .._common.run.declarations import Declaration, declared
-from ..policies.policy import GIB, MIB
+from ..policies.policy import GIB
 from ..tuning import ADVISED_LIMIT_STEP_GIB, WORTH_SAYING
 from . import codec_memory
 from .stages import ENCODING, PIXELS_A_ROW, SAMPLING, TEXT, VIDEO, JobStage, WholeJob
@@ -63,20 +61,20 @@ class Remedies:
 
     def foreign_peak(self) -> str | None:
         """Where another pack's attention cancels our saving: whose it is, and what the job gains without it."""
-        if (removal := self._removal()) is None:
+        if (removal := self._removal) is None:
             return None
-        present = _after(self.job, list(self._settings()) if self.job.failing else [])
-        without = removal.made(present)
+        settings = list(self._settings()) if self.job.failing else []
+        present, without = _after(self.job, settings), _after(self.job, [*settings, removal])
         if WORTH_SAYING * without.budget.need > present.budget.need:
             return None
         gain = f"sampling needs {size(present.budget.need - without.budget.need)} less"
         if (longer := without.longest() or 0) > (longest := present.longest() or 0):
             gain += f", and {longer} frames fit in place of {longest}"
-        return f"The attention node of {self._packs_of_parts['attn']} needs the most memory. Without it, {gain}."
+        return f"The attention node of {self._attention_pack} needs the most memory. Without it, {gain}."
 
     def _sufficient(self) -> Iterator[Sequence[Change]]:
         """Each set of changes that is enough, and has none to spare."""
-        changes = [*self._settings(), *self._cache_changes(), *filter(None, [self._removal()])]
+        changes = [*self._settings(), *self._cache_changes(), *filter(None, [self._removal])]
         enough: list[set[str]] = []
         for count in range(1, len(changes) + 1):
             for chosen in combinations(changes, count):
@@ -116,21 +114,21 @@ class Remedies:
         yield Change(Advice(node, FITS, action="remove"), lambda job: job.demanding(caches=()))
 
     @cached_property
-    def _packs_of_parts(self) -> dict[str, str]:
-        return {kind: owner(patch).partition(".")[0] for kind, patch in replaced_parts(self.job.model).items()}
+    def _attention_pack(self) -> str | None:
+        """Whose node replaces `attn.forward`. Never the host's sparse attention, which a checkpoint may need."""
+        patches = self.job.model.object_patches.items()
+        return next((_pack_of(patch) for path, patch in patches if path.endswith((".attn", ".attn.forward"))), None)
 
+    @cached_property
     def _removal(self) -> Change | None:
-        """Only of a replaced `attn.forward`: never of the host's sparse attention, which a checkpoint may need."""
-        job, packs = self.job, self._packs_of_parts
-        # In fp16 it may be what prevents an overflow.
-        if "attn" not in packs or compute_dtype(job.model) is torch.float16:
+        job, pack = self.job, self._attention_pack
+        if pack is None or compute_dtype(job.model) is torch.float16:  # there it may be what prevents an overflow
             return None
-        gone: dict[str, Any] = {f"own_{kind}": False for kind in ("block", "mlp") if packs.get(kind) == packs["attn"]}
-        sizes = job.scenario.demand.sizes
-        kernel = sizes.kernel if sizes.override else kernel_in_force(job.model.load_device)
-        sizes = replace(sizes, own_attention=False, kernel=kernel, **gone)
-        advice = Advice(f"the attention node of {packs['attn']}", FITS, action="remove")
-        return Change(advice, lambda job: job.demanding(sizes=sizes))
+        model = job.model.clone()
+        model.object_patches = {path: patch for path, patch in model.object_patches.items() if _pack_of(patch) != pack}
+        without = Demand.of(model, job.options)
+        advice = Advice(f"the attention node of {pack}", FITS, action="remove")
+        return Change(advice, lambda job: replace(job, model=model).demanding(sizes=without.sizes, ways=without.ways))
 
     def _more_room(self, failed: JobStage) -> Iterator[str]:
         job, card = self.job, self.job.scenario.card
@@ -142,7 +140,7 @@ class Remedies:
         others, (total, free) = failed.used_by_others_bytes or 0, host.memory.system_ram()
         if failed.memory == "VRAM" and others and not job.freed(vram=others).failing:
             yield f"close other programs, which hold {size(others)} of VRAM"
-        amounts = range(0, total - free, 100 * MIB)  # of what other programs hold
+        amounts = range(0, total - free, GIB // 10)  # as they are printed, of what other programs hold
         if (least := _first(amounts, lambda amount: not job.freed(ram=amount).failing)) is not None:
             yield f"free {size(least)} of system RAM"
 
@@ -170,9 +168,13 @@ class Remedies:
 
 
 def _after(job: WholeJob, changes: Sequence[Change]) -> WholeJob:
-    for change in changes:
+    for change in reversed(changes):  # a removal is said last, but the settings must see its model
         job = change.made(job)
     return job
+
+
+def _pack_of(patch: Any) -> str:
+    return owner(patch).partition(".")[0]
 
 
 def _said(changes: Sequence[Change]) -> str:
