@@ -125,8 +125,11 @@ def _tensors(values: Any) -> list[Tensor]:
 
 def _storages(tensor: Any) -> list[Any]:
     """A quantised tensor of comfy-kitchen is a shell around its values and their scales."""
-    if type(tensor) is Tensor or not hasattr(tensor, "_qdata"):
+    if type(tensor) is Tensor:
         return [tensor.untyped_storage()]
+    if not hasattr(tensor, "_qdata"):
+        with torch._C.DisableTorchFunctionSubclass():  # A subclass may act on the question, which no GPU asks.
+            return [tensor.untyped_storage()]
     return [part.untyped_storage() for part in _tensors([tensor._qdata, *vars(tensor._params).values()])]
 
 
