@@ -44,3 +44,6 @@ def test_a_server_that_dies_in_the_middle_of_a_write_goes_on_to_the_same_clip(tm
         ):
             assert server.request(path).status_code in (400, 403, 404)
         assert name not in server.request("/userdata?dir=..&recurse=true").text
+
+        server.process.stdin.close()  # This is all that a server sees of it when the program that started it is killed.
+        assert server.process.wait(60) == 0

@@ -108,11 +108,11 @@ def test_other_weights_are_compared_on_their_latents(comfyui, tmp_path):
         assert [stream.type for stream in film.streams] == ["video"]
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
-def test_no_server_outlives_the_demo(tmp_path, ending):
+def test_no_server_outlives_the_demo(tmp_path):
+    """For a demo that is killed outright, see the end of `test_crash.py`, which has a server up already."""
     with started(tmp_path, "--serve") as (process, server):
         time.sleep(0.5)
-        process.send_signal(ending)
+        process.send_signal(signal.SIGTERM)
         assert gone(server, seconds=120)
         assert "Traceback" not in process.stdout.read()
 

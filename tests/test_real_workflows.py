@@ -1,7 +1,5 @@
 """The official templates and the shapes of public workflows, as `hatch run bench workflows` runs them."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -82,7 +80,7 @@ def test_the_dual_clock_sampler_solves_the_same_equation_as_the_hosts(model):
     with torch.inference_mode():
         noise = Noise_RandomNoise(job.seed).generate_noise(start)
         ours = guider(patched, job).sample(noise, start["samples"], sampler, sigmas(model, job), seed=job.seed)
-    closeness = Clip(*ours.unbind()).decibels_from(sample_here(model, replace(job, steps=60)))
+    closeness = Clip(*ours.unbind()).decibels_from(sample_here(model, job))
     assert min(closeness) > 20
 
 

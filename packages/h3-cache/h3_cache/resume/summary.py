@@ -46,7 +46,7 @@ class Summary:
                 "Queue it with that seed to go on where it stopped."
             )
         if progress.repeated:
-            lines.append("The last steps before the stop were computed again, because a cache learns from them.")
+            lines.append("A step or two had to be computed again, because a cache learns from them.")
         if moment != "running" and progress.on_disk:
             lines.append(f"This run takes {size(own_bytes)} {_WHERE}. All kept runs take {size(all_bytes)}.")
         else:
