@@ -47,9 +47,10 @@ def test_the_text_to_video_template_gains(comfyui, known_nodes, turbo, steps, mo
 
 def test_a_turbo_template_with_references_runs_in_mode_sparse(comfyui, known_nodes):
     prompt = official.template("video_minimax_h3_r2v", known_nodes).shrunk(turbo_bench.SIZE, TEXT, turbo=True)
-    found = turbo_bench.compare(comfyui, prompt, sample)
+    found = turbo_bench.compare(comfyui, turbo_bench.with_a_reference_video(prompt, TEXT), sample)
     assert found.steps <= turbo_bench.MOST_STEPS
     assert found.share < 0.95
+    assert "Worst reference video error" in found.receipt
     assert found.decibels[1] >= 30
 
 
