@@ -39,6 +39,8 @@ def build(ui: FrontEnd, template: Template) -> dict[str, Any]:
         entry["properties"] = {
             name: value for name, value in entry["properties"].items() if name not in ("cnr_id", "ver")
         }
+        # Newer front ends save each value twice, and older ones read only the list. So a tool need edit only that.
+        entry.pop("widgets_values_named", None)
     workflow["nodes"].sort(key=lambda entry: entry["id"])
     return workflow | {"id": str(uuid.uuid5(uuid.NAMESPACE_URL, f"h3-packs/{template.name}")), "extra": {}}
 
