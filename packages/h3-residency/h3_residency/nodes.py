@@ -34,8 +34,8 @@ class H3PacksFit(io.ComfyNode):
             node_id="H3PacksFit",
             display_name="H3 Fit",
             search_aliases=["memory", "oom", "out of memory", "vram", "longer clip"],
-            description="Makes each MiniMax H3 run fit in memory with the fastest settings that do, and goes on "
-            "in a leaner way if it runs out. Nothing to set.",
+            description="Makes a MiniMax H3 clip fit in memory, with the fastest settings that fit. If memory runs "
+            "out all the same, it saves more and goes on. There is nothing to set.",
             inputs=[
                 io.Model.Input("model"),
                 io.Float.Input(
@@ -44,15 +44,15 @@ class H3PacksFit(io.ComfyNode):
                     min=0.0,
                     max=MOST_LIMIT_GIB,
                     step=LIMIT_STEP_GIB,
-                    tooltip="The most that a run may use on its device, weights included: for a shared card, or to "
-                    "try out a smaller one. 0 is all that the device has.",
+                    tooltip="The most memory that sampling may use, the model's weights included. Set it to leave room "
+                    "for other programs, or to try out a smaller card. At 0 there is no limit.",
                 ),
                 io.Combo.Input(
                     "when_too_large",
                     options=list(WHEN_TOO_LARGE),
                     default=STOP,
-                    tooltip="For a clip that is certain not to fit, or is over your limit. stop: an error before the "
-                    "first step, which says what would fit. try anyway: run with the settings that need least.",
+                    tooltip="What to do with a clip that is certain not to fit, or is over your limit. stop ends the "
+                    "job before the first step, and says what would fit. try anyway runs it in the least memory.",
                 ),
             ],
             outputs=[io.Model.Output()],
@@ -77,8 +77,8 @@ class H3PacksResidencyStrategy(io.ComfyNode):
                     "strategy",
                     options=list(STRATEGIES),
                     default=REPORT_ONLY,
-                    tooltip="How much VRAM the policy keeps free of weights. report_only: no change. minimum_memory: "
-                    "6 GiB. balanced: 4. faster: 2. auto: what this clip is predicted to need.",
+                    tooltip="How much VRAM the policy keeps free of the model's weights. report_only changes nothing. "
+                    "minimum_memory keeps 6 GiB, balanced 4 GiB, faster 2 GiB, and auto what this clip needs.",
                 ),
                 io.Int.Input(
                     "policy_epoch",
@@ -86,18 +86,18 @@ class H3PacksResidencyStrategy(io.ComfyNode):
                     min=0,
                     max=LAST_EPOCH,
                     advanced=True,
-                    tooltip="Change it to plan again while a node applies the policy.",
+                    tooltip="While another node applies the policy, change this number to make a new plan.",
                 ),
-                io.Model.Input("model", optional=True, tooltip="From the last patch, so that all of them count."),
+                io.Model.Input("model", optional=True, tooltip="The model that goes to the guider, with all LoRAs."),
                 io.Clip.Input("clip", optional=True, tooltip="H3's text encoder, to plan the text encoding."),
-                io.Latent.Input("latent", optional=True, tooltip="The one that goes to the sampler."),
-                io.Conditioning.Input("conditioning", optional=True, tooltip="With its references and keyframes."),
+                io.Latent.Input("latent", optional=True, tooltip="The latent that goes to the sampler."),
+                io.Conditioning.Input("conditioning", optional=True, tooltip="The prompt, with its references."),
                 io.Vae.Input("vae", optional=True, tooltip="The video VAE, to plan the references and the decoding."),
             ],
             outputs=[
                 VramPolicy.Output("vram_policy", tooltip="Takes effect only through H3 Apply Policy or a loader."),
-                io.Float.Output("recommended_reserve_gib", tooltip="The strategy's reserve."),
-                io.Boolean.Output("current_gate_pass", tooltip="Whether there is enough memory now. No guarantee."),
+                io.Float.Output("recommended_reserve_gib", tooltip="The VRAM that the strategy keeps free."),
+                io.Boolean.Output("current_gate_pass", tooltip="Whether the job and the policy have their memory now."),
                 io.String.Output("report_json", tooltip="Every figure, for scripts."),
             ],
             is_output_node=True,
@@ -139,7 +139,7 @@ class H3PacksApplyPolicy(io.ComfyNode):
             node_id="H3PacksApplyPolicy",
             display_name="H3 Apply Policy",
             category=FOR_OLD_WORKFLOWS,
-            description="Keeps a policy's VRAM reserve while this MiniMax H3 model samples, and gives it back after.",
+            description="Keeps as much VRAM free of weights as a policy asks for, while this MiniMax H3 model samples.",
             inputs=[io.Model.Input("model"), _policy_input()],
             outputs=[io.Model.Output()],
         )

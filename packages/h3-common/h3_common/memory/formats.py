@@ -64,15 +64,14 @@ def _rows(linear: Any, dtype: torch.dtype, eager: bool, on_cpu: bool) -> Iterato
         yield plain(size, on_cpu)._replace(kept=size, unpacking=unpacking - size)
     if has_kernel and eager:
         by_channel = layout == W4A8 or (layout == INT8 and weight._params.scale.numel() > 1)
-        yield _eager(layout, size, by_channel, on_cpu)
+        yield _eager(layout, size, by_channel)
     elif has_kernel:
         yield Bounds(outputs=size, inputs=1, kept=layout == W4A8, activation=size * (layout != INT8))
 
 
-def _eager(layout: str, size: int, by_channel: bool, on_cpu: bool) -> Bounds:
+def _eager(layout: str, size: int, by_channel: bool) -> Bounds:
     int8 = Bounds(outputs=FP32 + 2 * size, inputs=size + 2, reading=1.25, slices=FP32 * (2 + by_channel) - size)
-    wide = FP32 * on_cpu  # a CPU multiplies fp8 as fp32
-    fp8 = Bounds(outputs=size + 1.25 * wide, inputs=1 + size + wide, kept=2 * wide, activation=size)
+    fp8 = Bounds(outputs=size, inputs=1 + size, activation=size)
     table = {
         INT8: int8,
         W4A8: int8._replace(kept=1, unpacking=_EAGER_UNPACKING[W4A8] - 1, activation=size),

@@ -1,4 +1,4 @@
-"""The memory of the stages around sampling, by arithmetic on what the host's text encoder and VAEs allocate."""
+"""The memory of the stages around sampling, as upper bounds on what the host's text encoder and VAEs hold."""
 
 import math
 from collections.abc import Sequence
@@ -50,8 +50,7 @@ def is_tiled(vae: Any) -> bool:
 
 
 def leaner_decoding(vae: Any) -> str | None:
-    """How the same frames could be decoded in less memory. H3's usual VAE tiles by itself, so VAE Decode (Tiled) would
-    run the same code."""
+    """How to decode the same frames in less memory. For H3's own VAE, VAE Decode (Tiled) would run the same code."""
     if not codecs.is_h3_video_vae(vae.first_stage_model):
         return "use VAE Decode (Tiled)"
     if not is_tiled(vae):
@@ -73,15 +72,14 @@ def video_decoding(vae: Any, shape: Sequence[int]) -> Load:
     later = latent_frames > at_once  # whether there is a second chunk
     written = min(network.clip_length, frames_of(latent_frames)) * frame
 
-    # While a chunk is decoded, a view still holds the canvas of the one before.
+    # While a chunk is decoded, a view still holds the canvas of the one before. Then its frames are blended, in fp32.
     decoding = later * (canvas + overlap) + _tiled(vae, decoded, height, width, canvas)
-    blending = canvas + later * max(4 * overlap, 2 * overlap + written * itemsize)
+    finishing = canvas + overlap + written * (itemsize + FP32 * (1 + (on_cpu and itemsize < FP32)))
     latents = 3 * math.prod(shape) * itemsize
     if decodes_in_chunks(vae):
-        converting = canvas + written * (later * itemsize + FP32 * (1 + (on_cpu and itemsize < FP32)))
-        return Load.of(latents + max(decoding, blending, converting + overlap * (not later)), result, on_cpu)
+        return Load.of(latents + max(decoding, finishing), result, on_cpu)
     whole = result // FP32 * itemsize
-    on_device = latents + max(later * whole + decoding, whole + blending + overlap, whole + result * (itemsize < FP32))
+    on_device = latents + max(later * whole + decoding, whole + finishing, whole + result * (itemsize < FP32))
     # The host then copies the frames to RAM, and from there into its result.
     return Load.of(max(on_device, 2 * result), 0, True) if on_cpu else Load.of(on_device, 2 * result, False)
 

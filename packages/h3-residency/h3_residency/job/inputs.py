@@ -1,4 +1,4 @@
-"""Checks of what is connected to the planner. Each refusal names the cause and the way out."""
+"""Checks of what is connected to a node. Each refusal names the cause and the way out."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -51,12 +51,12 @@ def require_text_width(model: Any, widths: set[int]) -> None:
         )
 
 
-def require_h3_clip(clip: Any) -> None:
+def require_h3_encoder(encoder: Any) -> None:
     """An encoder without a network, such as one that calls a service, passes: there is nothing to tell it by."""
-    network = getattr(clip, "cond_stage_model", None)
-    if codecs.is_socket_value(clip) if network is None else not codecs.is_h3_text_encoder(network):
+    network = getattr(encoder, "cond_stage_model", None)
+    if codecs.is_socket_value(encoder) if network is None else not codecs.is_h3_text_encoder(network):
         raise ValueError(
-            f"clip is not MiniMax H3's text encoder, but a {_kind(clip, network)}. "
+            f"clip is not MiniMax H3's text encoder, but a {_kind(encoder, network)}. "
             "Load H3's with Load CLIP and type minimax, or disconnect clip to plan without it."
         )
 

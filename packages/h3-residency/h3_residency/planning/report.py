@@ -31,7 +31,7 @@ def plan(
     strategy: str,
     epoch: int,
     model: Any,
-    clip: Any,
+    encoder: Any,
     latent: Any,
     conditioning: Any,
     vae: Any = None,
@@ -42,22 +42,22 @@ def plan(
     if model is not None:
         require_h3(model, title)
     chunking.require_same_protocol()
-    inputs.require_h3_clip(clip)
+    inputs.require_h3_encoder(encoder)
     inputs.require_h3_vae(vae)
     packs = {} if model is None else declared(model.model_options, chunking.OWN_PACK)  # refuses another protocol
-    state = telemetry.snapshot(default_device() if model is None else model.load_device, model, clip)
+    state = telemetry.snapshot(default_device() if model is None else model.load_device, model, encoder)
 
     needed = {"model": model, "latent": latent, "conditioning": conditioning}
     missing = [name for name, given in needed.items() if given is None]
     predicted = _no_prediction(f"connect {', '.join(missing)} for a prediction", strategy)
     if not missing:
         shapes = inputs.latent_shapes(model.model.diffusion_model, latent)
-        packed = inputs.clip_of(model.model.diffusion_model, shapes, conditioning)
+        clip = inputs.clip_of(model.model.diffusion_model, shapes, conditioning)
         inputs.require_text_width(model, {text.shape[-1] for text, _ in conditioning})
         conditions = [values for _, values in conditioning]
         try:
-            scenario = Scenario.of(model, model.model_options, packed, conditions)
-            job = WholeJob(scenario, model, model.model_options, shapes[0], conditions, clip, vae)
+            scenario = Scenario.of(model, model.model_options, clip, conditions)
+            job = WholeJob(scenario, model, model.model_options, shapes[0], conditions, encoder, vae)
             predicted = _prediction(replace(job, may_be_split=has_foreign_run_wrapper(model)), strategy, wiring)
         except Exception as error:  # noqa: BLE001  (other packs can change anything that a plan reads)
             predicted = _no_prediction(f"the model cannot be read ({cause_of(error)})", strategy)

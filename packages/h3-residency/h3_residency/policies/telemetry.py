@@ -69,12 +69,10 @@ def weights(patcher: Any) -> dict[str, Any]:
     }
 
 
-def snapshot(device: torch.device, model: Any, clip: Any) -> dict[str, Any]:
-    encoder = clip.patcher if hasattr(clip, "patcher") else None  # one that calls a service has no weights here
-    no_encoder = (
-        "clip is not connected" if clip is None else f"a {type(clip).__name__} has no weights that ComfyUI loads"
-    )
-    ours = [patcher.model for patcher in (model, encoder) if patcher is not None]
+def snapshot(device: torch.device, model: Any, encoder: Any) -> dict[str, Any]:
+    encoding = getattr(encoder, "patcher", None)  # one that calls a service has no weights here
+    weightless = f"a {type(encoder).__name__} has no weights that ComfyUI loads"
+    ours = [patcher.model for patcher in (model, encoding) if patcher is not None]
     return {
         "device": {"name": str(device), **vram(device)},
         "host_ram": ram(),
@@ -82,7 +80,7 @@ def snapshot(device: torch.device, model: Any, clip: Any) -> dict[str, Any]:
         "host_reserve_bytes": host.memory.loading_rules().reserve,
         "aimdo": aimdo(),
         "model": _connected(model, "model is not connected"),
-        "clip": _connected(encoder, no_encoder),
+        "clip": _connected(encoding, "clip is not connected" if encoder is None else weightless),
         "other_models": [weights(patcher) for patcher in host.memory.loaded_models() if patcher.model not in ours],
     }
 

@@ -1,3 +1,0 @@
-"""Moved to the model room."""
-
-from ..model.limits import *  # noqa: F403
