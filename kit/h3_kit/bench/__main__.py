@@ -21,6 +21,7 @@ SECTIONS = (
     "strict",
     "sparse",
     "residency",
+    "resume",
     "stack",
     "gpu_time",
 )

@@ -69,8 +69,6 @@ class Recorder(card.Card):
                 self.note(Wait(args[0].nbytes))
             with torch._C._DisableTorchDispatch():
                 return hollow.real(args[0]).tolist()
-        if func is Tensor.to and hasattr(args[0], "_qdata") and self.holds(args[0]):  # a weight, which stays there
-            return args[0].to(dtype=torch._C._nn._parse_to(*args[1:], **kwargs)[1] or args[0].dtype)
         below.launched, below.waits, below.library_calls = [], 0, 0
         below.makes_on_card = "device" in kwargs and "cuda" in str(kwargs["device"])
         result = super().__torch_function__(func, types, args, kwargs)
