@@ -24,8 +24,10 @@ class SpanSkipper(Skipper, Layer):
     span: range
     _residuals: SpanResiduals  # of the present model call
 
-    def __init__(self, schedule: Schedule, span: range, store: Store) -> None:
+    def __init__(self, schedule: Schedule, span: range, depth: int, store: Store) -> None:
         self.span = span
+        # A guess errs in proportion to the blocks that it leaves out, and estimates are weighed by squared errors.
+        self.correction = (len(span) / depth) ** 2
         self._schedule, self._step, self._last_computed = schedule, -1, -1
         self._conditions = Conditions(lambda name: SpanResiduals(name, store), SpanResiduals.drop)
         self._learning = self._guessing = False

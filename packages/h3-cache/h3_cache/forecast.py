@@ -50,6 +50,7 @@ class Forecast(ReplayingCache):
             run, reporter.title, store, StepSkipper(VerboseLog(settings, reporter), agree), settings.limits
         )
         self._on_a_worker = agree is not None  # where no other node of ours can join it
+        self.recovers = not self._on_a_worker  # a call that one worker alone repeats would wait for the others for ever
 
     def summary(self) -> tuple[str, Facts]:
         text, facts = super().summary()

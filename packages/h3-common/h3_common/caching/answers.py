@@ -198,7 +198,7 @@ class Answers:
             risks.append(risk * exposure(self._schedule, stream, step, content))
         return max(risks)
 
-    def correct(self, step: int) -> list[float]:
+    def correct(self, step: int, share: float) -> list[float]:
         """Interpolate the guesses at `step`, as the latest step is computed. Returns the risk that each stream had."""
         answers = self._steps[step].answers
         changes: dict[Name, Tensor] = {}
@@ -211,9 +211,9 @@ class Answers:
                 weights = interpolation(self._schedule, self._computed_with(name), step)
                 better = self._sum({(at, name): [weight] * 2 for at, weight in weights.items()}, self._shapes)
                 if name.source in _OUTPUTS:  # as under context windows, whose conditions are only parts of the clip
-                    self._store.put((step, name), better)
+                    self._store.put((step, name), better.lerp_(self._store.get((step, name)), 1 - share))
                 else:
-                    changes[name] = better.sub_(self._store.get((step, name)))
+                    changes[name] = better.sub_(self._store.get((step, name))).mul_(share)
         self._drop_conditions(step)
         return [
             self._past_error(step, stream) * exposure(self._schedule, stream, step, content)

@@ -26,6 +26,7 @@ from ..run.declarations import CacheMemory, Declaration, Saving
 from ..run.patch import Run, patch_model
 from ..run.plan import current_plan
 from ..run.random_state import StartingPoint
+from ..run.recovery import recovered, recovering
 from ..run.stages import SavingRank, Stage
 from ..run.storage import Place, Store
 from . import summary, tuning
@@ -81,6 +82,8 @@ class Sampling:
 class Cache:
     """One cache in one run. A subclass says what it would save, and how it went."""
 
+    recovers = True  # whether work that runs out of memory may be done again, after the cache has moved to RAM
+
     def __init__(self, run: Run, title: str, store: Store, skipper: Skipper) -> None:
         self.run, self.title, self.store, self.skipper = run, title, store, skipper
         self.watch = BlockWatch()
@@ -112,7 +115,7 @@ class Cache:
             lines.append(
                 f"The cache took {size(self.store.peak_bytes)} of {'RAM' if self.store.spilled else 'memory'}."
             )
-        return "\n".join(lines), facts
+        return "\n".join([*lines, *recovered(self.run)["said"]]), facts
 
     def find_a_place(self) -> None:
         """Moves an `auto` store to RAM unless the device has room. Ask once the host has loaded the weights."""
@@ -221,12 +224,13 @@ def _taking_part(pack: str, cache: Cache) -> Iterator[None]:
     cache.begin()
     run.add_layer(Stage.COUNT, cache.watch)
     if run.model.load_device.type == "cuda":
-        run.offer_saving(Saving(rank=SavingRank.CACHE, held=store.bytes_on_device, take=store.give_way))
+        run.offer_saving(Saving(rank=SavingRank.CACHE, take=store.give_way))
     run.options.setdefault(_KEY, {})[pack] = cache
     # Whichever cache comes last provides the wrapper for all.
     host.options.add_wrapper(run.options, "sampler_sample", _KEY, partial(_sample, cache))
     try:
-        yield
+        with recovering(run) if cache.recovers else nullcontext():
+            yield
     finally:
         del run.options["wrappers"]["sampler_sample"][_KEY], run.options[_KEY]  # or the options and we form a cycle
 

@@ -76,7 +76,7 @@ class Store:
         """Move to host memory for good, unless the user chose the place. It says so only if that frees something."""
         if self._place != "auto":
             return None
-        self._place, freed = "cpu", self.bytes_on_device()
+        self._place, freed = "cpu", self._bytes_on_device()
         for name, kept in list(self._kept.items()):
             self.put(name, kept.tensor)
         return "moved the cache to RAM" if freed else None
@@ -108,7 +108,7 @@ class Store:
         for name in list(self._kept):
             self.drop(name)
 
-    def bytes_on_device(self) -> int:
+    def _bytes_on_device(self) -> int:
         return sum(kept.tensor.nbytes for kept in self._kept.values() if kept.offload is None)
 
     def _offload(self, name: Hashable, tensor: Tensor) -> None:
