@@ -9,7 +9,7 @@ from h3_kit import foreign, prefetch, stack
 from h3_kit.sampling import sample
 from h3_kit.survival import SHORT
 
-JOBS = {"cache": SHORT, "block cache": replace(SHORT, sampler="euler", steps=8)}
+JOBS = {"cache": replace(SHORT, steps=8), "block cache": replace(SHORT, sampler="euler", steps=4)}
 
 
 @pytest.mark.parametrize(("resident", "beside"), [(True, []), (False, []), (False, ["low VRAM"])])

@@ -10,8 +10,8 @@ from . import Settings, device_name, step_cost, table
 from .fidelity import Clips, miniatures, pair
 
 
-def ours(model: Any, profile: str = "auto") -> Any:
-    return host.pack_node("h3-block-cache", "H3PacksBlockCache").execute(model, profile).result[0]
+def ours(model: Any) -> Any:
+    return host.pack_node("h3-block-cache", "H3PacksBlockCache").execute(model).result[0]
 
 
 def run(settings: Settings) -> None:
@@ -25,8 +25,7 @@ def run(settings: Settings) -> None:
         for name, model, counts in cases:
             clips = Clips(model, count, sampler="euler")
             for steps in counts:
-                # At 4 steps the profile is named, because `auto` shortens no step there.
-                block = clips.contest(partial(ours, profile="4-step LoRA" if steps == 4 else "auto"), steps)
+                block = clips.contest(ours, steps)
                 whole = clips.contest(partial(wired, names=["cache"]), steps)
                 ours_figures = [f"{steps / block.cost:.2f}×", pair(block.decibels), pair(block.fewer_steps)]
                 yield [name, steps, *ours_figures, f"{steps / whole.cost:.2f}×", pair(whole.decibels)]

@@ -98,5 +98,5 @@ def _means(rows: Sequence[Sequence[float]]) -> list[float]:
 
 
 def miniatures(settings: Settings) -> dict[str, Any]:
-    names = [miniature.MINIATURE] if settings.quick else [miniature.MINIATURE, miniature.HELD_OUT]
+    names = [miniature.MINIATURE] if settings.quick else miniature.NAMES
     return {name: weights.load(miniature.checkpoint(name)) for name in names}

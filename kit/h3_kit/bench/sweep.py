@@ -18,7 +18,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "CFG 3": {"cfg": 3.0},
     "CFG 3, then 1": {"cfg": 3.0, "cfg_until": 0.22},
     "split in half": {"in_halves": True},
-    "14×14": {"shape": Shape(2, 14, 14, 8)},  # this size and the next are new to both miniatures
+    "14×14": {"shape": Shape(2, 14, 14, 8)},  # this size and the next are new to the miniatures
     "3×6×10": {"shape": Shape(3, 6, 10, 13)},
     "3% noise": {"noise": 0.03},
     "5% noise": {"noise": 0.05},

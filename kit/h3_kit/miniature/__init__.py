@@ -3,9 +3,11 @@
 from pathlib import Path
 
 WEIGHTS = Path(__file__).parent / "weights"
-# Settings are tuned on the first and only checked on the second.
+# Settings are tuned on the first and only checked on the second. The third, of another seed, is for finding faults.
 MINIATURE = "miniature"
 HELD_OUT = "held-out"
+THIRD = "third"
+NAMES = (MINIATURE, HELD_OUT, THIRD)
 SPEED_STEPS = (4, 8)
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from .. import weights
-from . import HELD_OUT, MINIATURE, batched_forward, checkpoint, clips
+from . import HELD_OUT, MINIATURE, THIRD, batched_forward, checkpoint, clips
 from .muon import Muon
 
 
@@ -28,6 +28,7 @@ class Recipe:
 RECIPES = {
     MINIATURE: Recipe(weights.SMALL, blocks=12, seed=1, steps=2200, learning_rate=0.012),
     HELD_OUT: Recipe(weights.Widths(160, 4, 32, 160), blocks=10, seed=2, steps=2000, learning_rate=0.009),
+    THIRD: Recipe(weights.SMALL, blocks=12, seed=3, steps=2000, learning_rate=0.012),
 }
 # Batch, latent frames, height, width, audio ticks. Several sizes teach it to scale.
 BATCHES = [(5, 7, 8, 8, 37), (2, 7, 12, 12, 37), (5, 7, 8, 8, 37), (10, 2, 8, 8, 8), (5, 7, 8, 8, 37)]

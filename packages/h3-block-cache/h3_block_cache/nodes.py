@@ -18,22 +18,22 @@ class H3PacksBlockCache(io.ComfyNode):
             node_id="H3PacksBlockCache",
             display_name="H3 Block Cache",
             category=MORE,
-            description="Samples faster, also in a speed LoRA's 8 steps, by forecasting the middle blocks "
-            "on some steps. An approximation: listen to the audio, and look at motion and at likeness to references.",
+            description="Samples faster, also with a 4-step or 8-step speed LoRA, by leaving out a part of the model "
+            "in some steps. That changes the clip: listen to the sound, and look at the motion.",
             inputs=[
                 io.Model.Input("model"),
                 io.Combo.Input(
                     "profile",
                     options=list(PROFILE_NAMES),
                     default="auto",
-                    tooltip="auto and standard shorten as many steps as is worth it. The LoRA profiles apply to a "
-                    "whole run of that many steps, and shorten one or two.",
+                    tooltip="Which steps are shortened. auto takes the LoRA profile that matches a whole run of 4 or 8 "
+                    "steps, and standard for any other run.",
                 ),
                 io.Combo.Input(
                     "cache_device",
                     options=list(PLACES),
                     default="auto",
-                    tooltip="Where the cache is kept. auto: on the GPU while VRAM allows. cpu: in pinned RAM.",
+                    tooltip="Where the cache is kept. auto takes the GPU's memory if there is room, and RAM otherwise.",
                 ),
             ],
             outputs=[io.Model.Output()],

@@ -25,8 +25,8 @@ class H3PacksCache(io.ComfyNode):
             node_id="H3PacksCache",
             display_name="H3 Cache",
             search_aliases=["faster", "speed up", "skip steps", "teacache"],
-            description="Samples faster by forecasting some steps instead of computing them. An approximation: "
-            "listen to the audio, and look at motion and at likeness to references.",
+            description="Samples faster by guessing some steps instead of computing them. That changes the clip: "
+            "listen to the sound, and look at the motion and at the likeness to references.",
             inputs=[
                 io.Model.Input("model"),
                 io.Float.Input(
@@ -35,7 +35,8 @@ class H3PacksCache(io.ComfyNode):
                     min=0.0,
                     max=1.0,
                     step=0.01,
-                    tooltip="Higher is faster, and further from the uncached clip. 0 turns the cache off.",
+                    tooltip="A higher value skips more steps, and changes the clip more. Use 0.1 for drafts. "
+                    "0 turns the cache off.",
                 ),
                 io.Float.Input(
                     "start_percent",
@@ -43,7 +44,8 @@ class H3PacksCache(io.ComfyNode):
                     min=0.0,
                     max=1.0,
                     step=0.01,
-                    tooltip="No skips before this share of the run. Raise it if composition or motion changes.",
+                    tooltip="No step is skipped before this share of the run. Use 0.5 for finals: it keeps the "
+                    "composition, but 20 steps gain only 1.33× and 8 steps nothing.",
                 ),
                 io.Float.Input(
                     "end_percent",
@@ -51,7 +53,8 @@ class H3PacksCache(io.ComfyNode):
                     min=0.0,
                     max=1.0,
                     step=0.01,
-                    tooltip="No skips after this share of the run. Lower it if speech or fine detail suffers.",
+                    tooltip="No step is skipped after this share of the run. Use 0.6 if speech or fine detail "
+                    "suffers: 20 steps then gain 1.54× in place of 1.67×.",
                 ),
                 io.Int.Input(
                     "max_steps", default=DEFAULTS.max_steps, min=1, max=10, tooltip="The most steps skipped in a row."
@@ -60,15 +63,19 @@ class H3PacksCache(io.ComfyNode):
                     "device",
                     options=list(PLACES),
                     default=DEFAULTS.device,
-                    tooltip="Where the cache is kept. auto: beside the model while VRAM allows. cpu: in pinned RAM.",
+                    tooltip="Where the cache is kept. auto takes the GPU's memory if there is room, and RAM otherwise.",
                 ),
-                io.Boolean.Input("verbose", default=DEFAULTS.verbose, tooltip="Log every decision with its figures."),
+                io.Boolean.Input(
+                    "verbose",
+                    default=DEFAULTS.verbose,
+                    tooltip="Write to the console why each step was skipped or computed.",
+                ),
                 io.Combo.Input(
                     "reuse",
                     options=list(REUSES),
                     default=DEFAULTS.reuse,
-                    tooltip="forecast stays far closer to the uncached clip. hold repeats the last computed step's "
-                    "residual, as the original MiniMaxH3Cache node does.",
+                    tooltip="forecast corrects its guesses, and changes the clip far less. hold repeats the last "
+                    "computed step's work, as the node MiniMaxH3Cache does.",
                 ),
             ],
             outputs=[io.Model.Output()],

@@ -4,8 +4,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from h3_cache._common.caching.cache import usual_plan
+from h3_cache.settings import Settings
 from h3_common.run.declarations import declared
-from h3_kit import foreign, host, miniature, rough, weights
+from h3_kit import ROOT, foreign, host, miniature, rough, weights
 from h3_kit.bench.replay import without_network
 from h3_kit.prefetch import dynamic_vram
 from h3_kit.sampling import Job, Shape, blocks_run, sample, sample_counted
@@ -139,6 +141,20 @@ def test_where_it_cannot_gain_the_run_is_stock_and_it_says_why(model, cached, sh
     (clip, evaluations), (stock, stock_evaluations) = sample_counted(cached(model), job), sample_counted(model, job)
     assert (clip.equals(stock), evaluations) == (True, stock_evaluations)
     assert reason in shown[-1]
+
+
+def test_karras_gains_with_euler(model, cached):
+    assert len(skipped_steps(cached(model), replace(SHORT, sampler="euler", scheduler="karras"))) >= 5
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"reuse_threshold": 0.1}, {"end_percent": 0.6}, {"start_percent": 0.5}], ids=str
+)
+def test_the_readme_gives_each_settings_price(settings):
+    gains = [steps / (steps - len(usual_plan(Settings(**settings).limits, steps).steps)) for steps in (20, 8)]
+    setting = "".join(f"`{name}` {value}" for name, value in settings.items()) or "nothing"
+    row = " | ".join([setting, *(f"{gain:.2f}×" if gain > 1 else "no gain" for gain in gains)])
+    assert row in (ROOT / "packages/h3-cache/README.md").read_text(encoding="utf-8")
 
 
 def test_eight_steps_of_euler_take_six_evaluations_and_no_setting_skips_the_second(model, cached):

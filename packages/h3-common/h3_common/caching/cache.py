@@ -176,7 +176,9 @@ class ReplayingCache(Cache):
             reason = summary.main_reason(outcome.verdicts.values() if plan.steps else [plan.why_none()])
             return [f"No step was skipped: {reason}.", self.for_speed(plan) or summary.AS_WITHOUT]
         if (doubt := summary.doubt(outcome)) is None:
-            course = "Each guess agreed with the step computed after it. The clip can still differ from one without it."
+            course = (
+                "Each guess agreed with the step computed after it. The clip can still differ from an uncached one."
+            )
         elif outcome.refusal in (None, summary.BAD_GUESS):
             course = f"{doubt} Check the clip, or {self.for_fewer_skips(plan).give()}."
         else:
@@ -261,7 +263,7 @@ def _refusal_before_sampling(run: Run) -> str | None:
         others.append("Raylight's own block cache")
     if others:
         return f"{others[0]} is also on this model. Use one cache at a time"
-    return None if run.schedule.falling else "the sigmas do not fall at every step"
+    return None if run.schedule.falling else "the noise levels (sigmas) do not fall at every step"
 
 
 def target_rows(run: Run) -> int:

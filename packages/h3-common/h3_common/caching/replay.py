@@ -248,7 +248,9 @@ class Replay:
         steps, self._uncorrected = self._uncorrected, []
         tolerance = self.plan.tolerance(len(self.plan.steps))
         for step in steps:
-            self.outcome.risks[step] = [risk / tolerance for risk in self._answers.correct(step, self.skipper.correction)]
+            self.outcome.risks[step] = [
+                risk / tolerance for risk in self._answers.correct(step, self.skipper.correction)
+            ]
             if (worst := max(self.outcome.risks[step])) > tuning.BAD_GUESS_MARGIN:
                 self._end_skipping(BAD_GUESS if math.isfinite(worst) else NOT_FINITE.reason)
         for made in self._calls:
