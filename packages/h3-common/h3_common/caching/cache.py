@@ -115,7 +115,10 @@ class Cache:
             lines.append(
                 f"The cache took {size(self.store.peak_bytes)} of {'RAM' if self.store.spilled else 'memory'}."
             )
-        return "\n".join([*lines, *recovered(self.run)["said"]]), facts
+        recovery = recovered(self.run)
+        if recovery["failures"]:
+            facts["recoveries"] = recovery["failures"]
+        return "\n".join(lines + recovery["said"]), facts
 
     def find_a_place(self) -> None:
         """Moves an `auto` store to RAM unless the device has room. Ask once the host has loaded the weights."""
