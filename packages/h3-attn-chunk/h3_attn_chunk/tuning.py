@@ -3,14 +3,15 @@
 DEFAULT_TOKENS = 8192  # the default of the original node, whose saved workflows open with ours
 
 # The cuts that are tried where there is more room than low_vram needs: for each count of head groups, the parts of the
-# MLP. A way is offered only if it needs less than all before it. A sixth group would save less than a twentieth.
-PARTS_BY_GROUPS = {1: (2, 3, 5, 8), 2: (3, 5, 8), 3: (4, 8, 16), 5: (5, 8, 16)}
+# MLP. A way is offered only if it needs less than all before it. Their peaks are about 6.5, 5.5, 5, 4.6 and 4.4 widths.
+PARTS_BY_GROUPS = {1: (2, 3, 5, 8), 2: (3, 5, 8), 3: (4, 8, 16), 5: (5, 8, 16), 8: (6, 16)}
 
 # A chunk of the MLP holds 10 hidden widths for each of its rows. At a 16th of the clip that stays below the peak of
 # attention, which is 2.6 widths for all rows.
 CHUNK_SHARE = 16
 OFFLOADED_CHUNK_SHARE = 20  # the same for ultra_low_vram, whose attention peaks at 1.6 widths
 EAGER_CHUNK_SHARE = 32  # kitchen's plain kernels for quantised weights hold up to five copies of their output
+PLAIN_MLP_CHUNKS = 2  # with compiled kernels and no adapter, the MLP has room for so many chunks at once
 LEAST_CHUNK = 256  # below this many rows, matrix products lose more than a tenth of their speed
 
 # A qkv projection that cannot be sliced fills 4 widths beside the hidden state. A LoKr in bypass mode holds 20 more for

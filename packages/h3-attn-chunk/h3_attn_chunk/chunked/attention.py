@@ -6,7 +6,7 @@ and with int8 weights would quantise each group's output on a scale of its own.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -43,7 +43,8 @@ def attend(
     with holding(attn.qkv_proj, x) as qkv:
         met |= H.WHOLE_PROJECTIONS if qkv.whole else H.NONE
         cuts = cuts_for(met if qkv.slices else met | setup.findings.hindrances & H.UNSLICED_QKV)
-        input_at = cache(inputs.at) if cuts.keeps_input(len(x)) else inputs.at
+        # The list has the kept input once for each group, so the last group's projection lets go of it.
+        kept = [inputs.at((0, len(x)))] * len(cuts.groups) if cuts.keeps_input(len(x)) else []
         rotate_ = blocks.rotation(attn, rope)
 
         def kernel(q: Tensor, k: Tensor, v: Tensor, _heads: int) -> Tensor:
@@ -53,7 +54,7 @@ def attend(
             thirds = (0, attn.heads, 2 * attn.heads)
             onto = qkv.onto([((third + first) * attn.head_dim, (third + last) * attn.head_dim) for third in thirds])
             shape = last - first, attn.head_dim
-            return attend_group(x, shape, cuts, lambda span: onto(input_at(span)), rotate_, kernel)
+            return attend_group(x, shape, cuts, lambda span: onto(kept.pop() if kept else inputs.at(span)), rotate_, kernel)
 
         for first, last in pairwise(accumulate(cuts.groups, initial=0)):
             finished.put(group(first, last))

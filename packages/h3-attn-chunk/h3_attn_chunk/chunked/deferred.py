@@ -48,7 +48,7 @@ class Deferred(Tensor):
 
     @classmethod
     def of(cls, source: _Embedding, span: Span) -> "Deferred":
-        made = torch.empty(0).as_subclass(cls)
+        made = source.rows.new_empty(0).as_subclass(cls)
         made._source, made._span = source, span
         return made
 

@@ -41,7 +41,7 @@ class BlockSetup:
         sizes = replace(self.sizes, rows=rows, override=(self.sizes.override or UNKNOWN) * overridden)
         if attn is not None:
             sizes = replace(sizes, heads=attn.heads, head_dim=attn.head_dim)
-        return cut(sizes, self.grade, met | self.findings.hindrances & H.QUANTISED)
+        return cut(sizes, self.grade, met | self.findings.hindrances & (H.QUANTISED | H.WRAPPED))
 
     def finished_heads(self, x: Tensor, attn: Any) -> FinishedHeads:
         if self.grade.mode != ULTRA:

@@ -1,11 +1,11 @@
 """How a block is cut into chunks of rows and groups of heads. The memory formula uses the same cuts as the run."""
 
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from itertools import count
+from functools import lru_cache
 from typing import NamedTuple
 
 from .. import tuning
+from .._common.memory.footprint import attention_bytes
 from .._common.memory.sizes import Sizes
 from .._common.model.limits import ANY_KERNEL, OFFSET_LIMIT, SAGE3_SCORES, TILE, Span, even_spans, padded, spans
 from ..settings import LOW, ULTRA
@@ -56,30 +56,29 @@ def cut(s: Sizes, grade: Grade, hindrances: H = H.NONE) -> Cuts:
     """`hindrances` are those in force."""
     rows, roomy = max(s.rows, 1), grade.groups != AS_THE_MODE_SAYS
     mlp_rows = min(grade.chunk_tokens, _tiles((OFFSET_LIMIT - 1) // max(3 * s.inner, 2 * s.ffn)))
+    share = tuning.OFFLOADED_CHUNK_SHARE if grade.mode == ULTRA else tuning.CHUNK_SHARE
+    share = tuning.EAGER_CHUNK_SHARE if s.eager and H.QUANTISED in hindrances else share
+    lean_rows = min(mlp_rows, max(_tiles(rows // share), tuning.LEAST_CHUNK))
+    plain = not (s.bypassed or s.eager or H.WRAPPED in hindrances)  # whether projections hold only their outputs
     if not roomy:
-        share = tuning.OFFLOADED_CHUNK_SHARE if grade.mode == ULTRA else tuning.CHUNK_SHARE
-        share = tuning.EAGER_CHUNK_SHARE if s.eager and H.QUANTISED in hindrances else share
-        mlp_rows = min(mlp_rows, max(_tiles(rows // share), tuning.LEAST_CHUNK))
+        mlp_rows = min(mlp_rows, lean_rows * (tuning.PLAIN_MLP_CHUNKS if plain and grade.mode == LOW else 1))
     most_heads, queries = _largest_call(s, grade.chunk_tokens)
     largest_buffer = max(1, (OFFSET_LIMIT - 1) // (padded(rows) * s.head_dim))  # in heads
     # Beside a kernel that gets all heads, a plain projection on all rows is not the peak.
-    plain = not (s.bypassed or s.eager or H.UNSLICED_QKV in hindrances)
-    uncut = not s.overflows and (grade.groups == 1 or (H.WHOLE_KERNEL in hindrances and plain))
+    uncut = not s.overflows and (grade.groups == 1 or (plain and hindrances & (H.WHOLE_KERNEL | H.UNSLICED_QKV) == H.WHOLE_KERNEL))
 
     if uncut or H.WHOLE_PROJECTIONS in hindrances:
         qkv_rows, groups, heads = rows, (s.heads,), most_heads
     elif hindrances & (H.UNSLICED_QKV | H.WHOLE_KERNEL):
         # All heads exist at once, so what is left to save is the size of a chunk and of a call.
-        lean = min(mlp_rows, max(_tiles(rows // tuning.UNSLICED_CHUNK_SHARE), tuning.LEAST_UNSLICED_CHUNK))
-        qkv_rows = lean if H.UNSLICED_QKV in hindrances else min(mlp_rows, _lean_chunk(rows))
-        groups = tuple(last - first for first, last in even_spans(s.heads, largest_buffer))
+        least = min(lean_rows, max(_tiles(rows // tuning.UNSLICED_CHUNK_SHARE), tuning.LEAST_UNSLICED_CHUNK))
+        qkv_rows, groups = least if H.UNSLICED_QKV in hindrances else lean_rows, _even(s.heads, largest_buffer)
         heads = max(1, min(most_heads, s.heads // tuning.UNSLICED_HEAD_SHARE))
     elif roomy:
-        largest = max(1, min(largest_buffer // 3, s.heads if s.scores else most_heads))
-        qkv_rows, heads = rows, most_heads
-        groups = _shrinking(s.heads, _least_room(s.heads, grade.groups), 4, largest)
+        largest = min(-(-s.heads // grade.groups), largest_buffer // 3, s.heads if s.scores else most_heads)
+        qkv_rows, groups, heads = rows, _even(s.heads, max(1, largest)), most_heads
     else:
-        qkv_rows, (groups, heads) = mlp_rows, _lean_groups(s, grade, largest_buffer, most_heads)
+        qkv_rows, (groups, heads) = lean_rows, _lean_groups(s, grade, largest_buffer, most_heads)
 
     if uncut or H.WHOLE_KERNEL in hindrances:
         heads, queries = s.heads, rows
@@ -89,31 +88,33 @@ def cut(s: Sizes, grade: Grade, hindrances: H = H.NONE) -> Cuts:
 
 def _lean_groups(s: Sizes, grade: Grade, largest: int, most_heads: int) -> tuple[tuple[int, ...], int]:
     """The groups of a mode's own cuts, and the most heads in one call."""
-    usual = max(2, int(s.heads * tuning.SPARE_HEADS))
+    rows, usual = max(s.rows, 1), max(2, int(s.heads * tuning.SPARE_HEADS))
     # A small chunk_tokens asks for less memory, and so for smaller groups too.
-    spare = max(2, min(3 * s.heads * grade.chunk_tokens // (2 * max(s.rows, 1)), usual))
+    spare = max(2, min(3 * s.heads * grade.chunk_tokens // (2 * rows), usual))
     heads = min(spare // 2, most_heads)
     if grade.mode == ULTRA:
         size = min(largest, max(1, s.heads // tuning.OFFLOADED_GROUPS))
         return tuple(min(size, s.heads - done) for done in range(0, s.heads, size)), heads
-    groups = _shrinking(s.heads, s.heads + spare, 3, largest)
+    groups = _shrinking(s.heads, spare, largest)
+    # A quantising kernel holds several times its output. Calls that are a quarter smaller may then pay for a group less.
+    freed = attention_bytes(s, heads // 4, rows) // (rows * s.head_dim * s.itemsize) if heads >= 4 else 0
+    if not s.on_cpu and len(fewer := _shrinking(s.heads, spare + int(freed), largest)) < len(groups):
+        groups, heads = fewer, heads - heads // 4
     # A kernel that another node chose may be a sparse one, which leaves the card idle on a few heads.
     wider = range(heads, min(usual // 2, most_heads) + 1) if s.override else ()
     return groups, next((n for n in wider if sum(-(-size // n) for size in groups) <= tuning.MOST_CALLS), heads)
 
 
-def _shrinking(heads: int, room: int, tensors: int, largest: int) -> tuple[int, ...]:
-    """Groups that hold so many `tensors` each. Their outputs pile up within `room` heads, so later ones are smaller."""
+def _shrinking(heads: int, spare: int, largest: int) -> tuple[int, ...]:
+    """A group needs three times its output. The outputs pile up, so later groups are smaller."""
     groups: list[int] = []
     while (done := sum(groups)) < heads:
-        groups.append(max(1, min((room - done) // tensors, largest, heads - done)))
+        groups.append(min((heads + spare - done) // 3, largest, heads - done))
     return tuple(groups)
 
 
-@cache
-def _least_room(heads: int, groups: int) -> int:
-    """In which so many groups cover the heads, each with its q, k, v and output."""
-    return next(room for room in count(heads) if len(_shrinking(heads, room, 4, heads)) <= groups)
+def _even(heads: int, largest: int) -> tuple[int, ...]:
+    return tuple(last - first for first, last in even_spans(heads, largest))
 
 
 def _largest_call(s: Sizes, chunk_tokens: int) -> tuple[int, int]:
@@ -126,10 +127,6 @@ def _largest_call(s: Sizes, chunk_tokens: int) -> tuple[int, int]:
     else:  # a fused kernel gains nothing from fewer queries, and an int8 one would quantise K and V for each chunk
         queries = min(rows, max(tuning.LEAST_CHUNK, _tiles(SAGE3_SCORES // padded(rows))))
     return 1 if s.scores else max(1, ANY_KERNEL.most_heads(queries, rows, s.head_dim)), queries
-
-
-def _lean_chunk(rows: int) -> int:
-    return max(_tiles(rows // tuning.CHUNK_SHARE), tuning.LEAST_CHUNK)
 
 
 def _tiles(rows: int) -> int:

@@ -79,7 +79,7 @@ class _BlockPhases:
         sliced = len(cuts.groups) > 1 and not self.hindrances & (H.UNSLICED_QKV | H.WHOLE_KERNEL)
         normed, kept_input = rows * s.hidden * s.itemsize, s.width_bytes * cuts.keeps_input(s.rows)
         phases, finished = [], 0
-        for group in cuts.groups:
+        for number, group in enumerate(cuts.groups, start=1):
             projected = replace(self._cast_ahead, heads=group) if sliced else self._cast_ahead
             # On all rows the projection's output is the group's q, k and v. Chunks are copied into those.
             qkv, buffers = 3 * group * head, 3 * group * head * (rows < s.rows)
@@ -91,7 +91,7 @@ class _BlockPhases:
             if cuts.kernel_calls(s.rows, group) > 1:  # their answers are gathered, in the buffer of q if there is one
                 attending += head * (called * (cuts.queries < s.rows) if buffers else group)
             slice_copy = 3 * projected.inner * s.hidden * (sliced and H.QUANTISED in self.hindrances)
-            working = max(projecting, kept_input + qkv + max(rotating, attending))
+            working = max(projecting, kept_input * (number < len(cuts.groups)) + qkv + max(rotating, attending))
             phases.append(finished * head + self._held(3 * s.inner) + slice_copy + working)
             finished = group if self.offloads else finished + group
         return phases
