@@ -117,12 +117,12 @@ def test_a_clip_that_is_a_little_too_large_gets_only_its_mlp_cut(rows, widths):
 
 
 def test_heads_are_in_as_few_groups_as_fit():
-    assert [len(cut(REAL, fewest_cuts(REAL, widths)).groups) for widths in (6.5, 5.5, 4.5, 4)] == [1, 2, 3, 5]
+    assert [len(cut(REAL, fewest_cuts(REAL, widths)).groups) for widths in (6.6, 5.5, 5, 4.6, 4.3)] == [1, 2, 3, 5, 8]
 
 
 @pytest.mark.parametrize("rows", [15_399, 37_710, 109_062])
-def test_a_kernel_that_a_node_chose_gets_at_most_ten_calls_a_block(rows):
-    sizes = replace(REAL, rows=rows, override=FUSED)
+def test_the_kernel_of_strict_attention_gets_at_most_ten_calls_a_block(rows):
+    sizes = replace(REAL, rows=rows, override=FUSED, workspace=lambda **_: 0)
     for grade in {LEAN, *(grade for grade in grades(Settings(), sizes) if grade.groups)}:
         cuts = cut(sizes, grade)
         assert sum(cuts.kernel_calls(rows, group) for group in cuts.groups) <= 10

@@ -54,7 +54,9 @@ def attend(
             thirds = (0, attn.heads, 2 * attn.heads)
             onto = qkv.onto([((third + first) * attn.head_dim, (third + last) * attn.head_dim) for third in thirds])
             shape = last - first, attn.head_dim
-            return attend_group(x, shape, cuts, lambda span: onto(kept.pop() if kept else inputs.at(span)), rotate_, kernel)
+            return attend_group(
+                x, shape, cuts, lambda span: onto(kept.pop() if kept else inputs.at(span)), rotate_, kernel
+            )
 
         for first, last in pairwise(accumulate(cuts.groups, initial=0)):
             finished.put(group(first, last))

@@ -54,8 +54,9 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        plain = (kwargs or {}).keys() <= {"memory_format"}  # which means nothing for rows
         match func, args:
-            case Tensor.to, (Deferred() as rows, torch.dtype() as dtype) if not kwargs and rows._converts():
+            case Tensor.to, (Deferred() as rows, torch.dtype() as dtype) if plain and rows._converts():
                 source = rows._source
                 return cls.of(_Embedding(source.project, source.rows, source.chunk, dtype), rows._span)
             case Tensor.__getitem__, (Deferred() as rows, slice(step=None) as index):

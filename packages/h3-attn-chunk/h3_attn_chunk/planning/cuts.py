@@ -65,7 +65,9 @@ def cut(s: Sizes, grade: Grade, hindrances: H = H.NONE) -> Cuts:
     most_heads, queries = _largest_call(s, grade.chunk_tokens)
     largest_buffer = max(1, (OFFSET_LIMIT - 1) // (padded(rows) * s.head_dim))  # in heads
     # Beside a kernel that gets all heads, a plain projection on all rows is not the peak.
-    uncut = not s.overflows and (grade.groups == 1 or (plain and hindrances & (H.WHOLE_KERNEL | H.UNSLICED_QKV) == H.WHOLE_KERNEL))
+    uncut = not s.overflows and (
+        grade.groups == 1 or (plain and hindrances & (H.WHOLE_KERNEL | H.UNSLICED_QKV) == H.WHOLE_KERNEL)
+    )
 
     if uncut or H.WHOLE_PROJECTIONS in hindrances:
         qkv_rows, groups, heads = rows, (s.heads,), most_heads
@@ -96,13 +98,13 @@ def _lean_groups(s: Sizes, grade: Grade, largest: int, most_heads: int) -> tuple
         size = min(largest, max(1, s.heads // tuning.OFFLOADED_GROUPS))
         return tuple(min(size, s.heads - done) for done in range(0, s.heads, size)), heads
     groups = _shrinking(s.heads, spare, largest)
-    # A quantising kernel holds several times its output. Calls that are a quarter smaller may then pay for a group less.
+    if s.workspace:  # H3 Strict Attention's kernel may be a sparse one, which leaves the card idle on a few heads
+        wider = range(heads, min(usual // 2, most_heads) + 1)
+        return groups, next((n for n in wider if sum(-(-size // n) for size in groups) <= tuning.MOST_CALLS), heads)
+    # A quantising kernel holds several times its output. Calls that are a quarter smaller may pay for a group less.
     freed = attention_bytes(s, heads // 4, rows) // (rows * s.head_dim * s.itemsize) if heads >= 4 else 0
-    if not s.on_cpu and len(fewer := _shrinking(s.heads, spare + int(freed), largest)) < len(groups):
-        groups, heads = fewer, heads - heads // 4
-    # A kernel that another node chose may be a sparse one, which leaves the card idle on a few heads.
-    wider = range(heads, min(usual // 2, most_heads) + 1) if s.override else ()
-    return groups, next((n for n in wider if sum(-(-size // n) for size in groups) <= tuning.MOST_CALLS), heads)
+    fewer = _shrinking(s.heads, spare + int(freed), largest)
+    return (fewer, heads - heads // 4) if len(fewer) < len(groups) and not s.on_cpu else (groups, heads)
 
 
 def _shrinking(heads: int, spare: int, largest: int) -> tuple[int, ...]:
