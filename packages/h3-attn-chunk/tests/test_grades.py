@@ -36,6 +36,18 @@ def leave_room(monkeypatch):
     return leave
 
 
+@pytest.fixture
+def take(in_pack, monkeypatch):
+    """Leaves the plan only one way."""
+    ways = in_pack("planning.ways")
+
+    def only(tokens, groups):
+        grade = ways.Grade("low_vram", tokens, groups)
+        monkeypatch.setattr(ways, "grades", lambda _, sizes, found: {grade: ways.peak_bytes(sizes, grade, found)})
+
+    return only
+
+
 def a_little_too_little(state):
     """Of a run that was not chunked. The sampler's own tensors are half as large as a model call's on this model."""
     return int(1.4 * state["peak_bytes"])
@@ -46,20 +58,25 @@ def fit(model, limit_gib):
 
 
 @pytest.mark.parametrize(("form", "patch"), [(None, None), ("fp8", None), (None, foreign.bypass_lora)])
-def test_each_count_of_groups_gives_the_stock_clip_within_its_plan(low_vram, in_pack, monkeypatch, form, patch):
-    state_dict, ways = weights.build(WIDTHS, 1).state_dict(), in_pack("planning.ways")
+def test_each_count_of_groups_gives_the_stock_clip_within_its_plan(low_vram, take, form, patch):
+    state_dict = weights.build(WIDTHS, 1).state_dict()
     model = quantised.model(state_dict, form) if form else weights.from_state(state_dict)
     model = patch(model) if patch else model
     expected, peaks = sample(model, JOB), []
     for groups, tokens in (1, 896), (2, 640), (5, 256):
-        grade = ways.Grade("low_vram", tokens, groups)
-        monkeypatch.setattr(ways, "grades", lambda _, s, found, grade=grade: {grade: ways.peak_bytes(s, grade, found)})
+        take(tokens, groups)
         patched, state = low_vram(model)
         assert min(sample(patched, JOB).decibels_from(expected)) >= 100
         assert state["max_chunks_per_call"] == groups
         peaks.append(peak(patched, JOB.shape))
         assert peaks[-1] <= state["peak_bytes"] <= 1.3 * peaks[-1]
     assert peaks == sorted(peaks, reverse=True)
+
+
+def test_an_adapter_that_slices_though_the_plan_did_not_count_on_it(narrow, low_vram, take):
+    take(640, groups=2)
+    patched, state = low_vram(foreign.bypass_lora(narrow, "loha"))
+    assert peak(patched, JOB.shape) <= state["peak_bytes"]
 
 
 def test_a_clip_that_is_a_little_too_large_gets_its_mlp_in_parts_and_nothing_else(

@@ -21,6 +21,7 @@ from ..ladder import kernel_check
 from ..ladder.parts import ATTENTION
 from ..planning.cuts import Cuts
 from ..planning.hindrances import Hindrance as H
+from ..planning.hindrances import in_force
 from ..state import count_call
 from .heads import FinishedHeads
 from .setup import BlockSetup, LazyRows
@@ -37,6 +38,8 @@ def attend(
     cuts_for = partial(setup.cuts, x, attn, overridden=overridden)
     met = H.WHOLE_KERNEL if kernel_check.needs_all_heads(source, attn, x, options) else H.NONE
     met |= H.WHOLE_PROJECTIONS if inputs.whole else H.NONE
+    if setup.grade.groups:  # Few groups may need more than the one that the plan has counted on.
+        met |= in_force(setup.sizes, setup.findings.hindrances, setup.grade.cuts_theirs) & H.UNSLICED_QKV
     in_groups = len(cuts_for(met).groups) > 1
     source = replace(source, chunk_rows=cuts_for(met | H.UNSLICED_QKV).qkv_rows)
     holding = partial(source.hold_qkv, head_dim=attn.head_dim) if in_groups else partial(source.hold, "qkv_proj")
