@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -14,10 +15,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from h3_common.memory.sizes import Sizes
+from h3_common.memory.tuning import ALLOWANCE
 from h3_common.run.declarations import declared
 
-from .. import foreign, host, memory, prefetch, quantised, server, weights
-from ..sampling import REAL_CLIPS, Clip, Shape
+from .. import foreign, gpu_time, host, memory, prefetch, quantised, server, weights
+from ..sampling import REAL_CLIPS, Clip, Job, Shape
 from ..workflows.usual import Graph, Size
 from . import Settings, device, device_name, table
 from .model_call import peak_and_seconds, widths
@@ -42,6 +44,7 @@ CASES = (
     Case("Bypass LoRA of the Turbo loader's kind", partial(foreign.bypass_lora, kind="in place")),
     Case("Bypass LoHa", partial(foreign.bypass_lora, kind="loha")),
     Case("Bypass LoKr", partial(foreign.bypass_lora, kind="lokr")),
+    Case("An attention override, left whole", foreign.attention_override),
     Case("Control block", foreign.control_block),
     Case("Own attention that allocates nothing", partial(foreign.own_attention, attention=_idle_attention)),
     Case("attn.forward replaced", foreign.replaced_attention),
@@ -65,6 +68,11 @@ def run(settings: Settings) -> None:
         "Real H3 in bf16 on a GPU, chunk_tokens 8192: GiB of activations. Computed, not measured.",
         ("Clip", "Rows", *MODES),
         _computed(weights.from_state(state)),
+    )
+    table(
+        "Real H3 in int8: time beyond stock's, by the room for one model call in hidden widths a row. Modelled.",
+        ("Rows", "Attention", "Room", "Cuts", "Launches a block", *(gpu.name for gpu in gpu_time.GPUS)),
+        modelled(settings.quick),
     )
     if device().type != "cuda":
         print("\nNo GPU: the full width, ultra_low_vram and the real Dynamic VRAM are not measured.")
@@ -98,6 +106,32 @@ def compare(
 
     header = "Also in the workflow", "Stock", "Mode", "Peak", "Reported", "Speed", "dB from stock"
     table(f"{title}, {device_name()}. One model call at {shape.rows:,} rows, in hidden widths a row.", header, rows())
+
+
+def with_room(model: Any, room: float | None) -> Any:
+    """H3 Low VRAM at `auto`, with so many hidden widths a row for one model call. With no `room`, at `low_vram`."""
+    patched, _ = _in_mode(model, "auto" if room else "low_vram", 8192)
+    pack = declared(patched.model_options)["h3-attn-chunk"]
+    offered = pack["ways_to_run"](model=model, model_options=model.model_options)
+
+    def fitting(*, sizes: Sizes) -> list[Any]:
+        ways = offered(sizes=sizes)
+        return [way for way in ways if not room or ALLOWANCE * way["peak_bytes"] <= room * sizes.width_bytes]
+
+    pack["ways_to_run"] = lambda **_: fitting
+    return patched
+
+
+def modelled(quick: bool) -> Iterator[tuple[object, ...]]:
+    roomy = gpu_time.RTX_4090._replace(gib=96)
+    for shape, attention in product(list(REAL_CLIPS.values())[: 1 if quick else None], ("pytorch", "sage")):
+        trace = partial(gpu_time.trace, job=Job(shape=shape, steps=2), gpu=roomy, blocks=3, attention=attention)
+        stock = trace()
+        for room in (8,) if quick else (8, 5, None):
+            ours = trace(partial(with_room, room=room))
+            cuts = next(line for line in ours.summaries[-1].splitlines() if line.startswith("In each block"))
+            slower = (f"{ours.seconds(gpu) / stock.seconds(gpu) - 1:+.1%}" for gpu in gpu_time.GPUS)
+            yield f"{shape.rows:,}", attention, room or "low_vram", cuts, round(ours.a_block().launches), *slower
 
 
 @torch.inference_mode()
@@ -183,5 +217,5 @@ def _computed(model: Any) -> Iterator[tuple[object, ...]]:
     packs = [declared(_in_mode(model, mode, 8192)[0].model_options)["h3-attn-chunk"] for mode in MODES]
     formulas = [pack["ways_to_run"](model=model, model_options=model.model_options) for pack in packs]
     for name, shape in REAL_CLIPS.items():
-        sizes = vars(replace(real, rows=shape.rows))
-        yield name, f"{shape.rows:,}", *(ways(**sizes)[0]["peak_bytes"] / 2**30 for ways in formulas)
+        sizes = replace(real, rows=shape.rows)
+        yield name, f"{shape.rows:,}", *(ways(sizes=sizes)[0]["peak_bytes"] / 2**30 for ways in formulas)

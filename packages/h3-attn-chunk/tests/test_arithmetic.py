@@ -117,7 +117,7 @@ def test_a_clip_that_is_a_little_too_large_gets_only_its_mlp_cut(rows, widths):
 
 
 def test_heads_are_in_as_few_groups_as_fit():
-    assert [len(cut(REAL, fewest_cuts(REAL, widths)).groups) for widths in (6.6, 5.5, 5, 4.6, 4.3)] == [1, 2, 3, 5, 8]
+    assert [len(cut(REAL, fewest_cuts(REAL, widths)).groups) for widths in (6.6, 5.5, 4.6, 4.3, 4)] == [1, 2, 3, 5, 8]
 
 
 @pytest.mark.parametrize("rows", [15_399, 37_710, 109_062])

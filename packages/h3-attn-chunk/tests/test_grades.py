@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import comfy.model_management
@@ -12,9 +13,10 @@ from comfy.ldm.minimax import model as h3
 from comfy.ldm.modules import attention
 
 from h3_common.model.attention import OVERRIDE_SLOT
-from h3_kit import foreign, host, quantised, weights
+from h3_kit import foreign, gpu_time, host, quantised, weights
+from h3_kit.bench.attn_chunk import with_room
 from h3_kit.bench.model_call import peak
-from h3_kit.sampling import Job, Shape, sample
+from h3_kit.sampling import REAL_CLIPS, Job, Shape, sample
 from h3_kit.summaries import collected_facts
 
 WIDTHS = weights.Widths(168, 14, 16, 448)  # the real proportions
@@ -244,3 +246,13 @@ def test_the_malloc_graph_is_paused_only_for_calls_with_chunks(
     monkeypatch.setattr(in_pack("_common.host.memory"), "without_malloc_graph", noted)
     sample(low_vram(small, mode, 8192)[0], replace(job, steps=1))
     assert len(paused) == pauses
+
+
+def test_by_the_model_of_time_a_clip_with_room_for_8_widths_is_within_2_percent_of_stock():
+    trace = partial(gpu_time.trace, job=Job(shape=REAL_CLIPS["1344×768, 124 frames"], steps=1), blocks=3)
+    stock, roomy, lean = trace(), *(trace(partial(with_room, room=room)) for room in (8, None))
+    assert all(roomy.seconds(gpu) <= 1.02 * stock.seconds(gpu) for gpu in gpu_time.GPUS)
+    assert roomy.peak_bytes < 0.6 * stock.peak_bytes
+    extra = lean.a_block().traffic_outside_attention - stock.a_block().traffic_outside_attention
+    assert extra < 18e9
+    assert lean.peak_bytes < 0.4 * stock.peak_bytes

@@ -37,4 +37,6 @@ def _is_hosts(override: Any) -> bool:
 
     if not inspect.isfunction(override) or not is_written_in(override, model_patcher):
         return False
-    return all(is_written_in(wrapped, attention) for wrapped in inspect.getclosurevars(override).nonlocals.values())
+    chosen = inspect.getclosurevars(override).nonlocals.values()
+    layers = (layer for function in chosen for layer in (function, inspect.unwrap(function)))
+    return all(getattr(layer, "__globals__", None) is vars(attention) for layer in layers)

@@ -10,9 +10,8 @@ from torch import Tensor
 from .._common.host.layouts import INT8, NVFP4, W4A4, W4A8, layout_name
 
 Spans = Sequence[tuple[int, int]]
-# Kitchen's plain decoder takes up to 24 bytes for each value of a W4A8 weight, so it is given this many at a time.
+# Kitchen's plain decoder takes about 16 bytes for each value of a W4A8 weight, so it is given this many at a time.
 DECODED_AT_ONCE = 2**18
-DECODING_BYTES = 24 * DECODED_AT_ONCE
 
 
 @dataclasses.dataclass(frozen=True)

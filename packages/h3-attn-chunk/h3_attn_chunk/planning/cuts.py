@@ -54,20 +54,12 @@ class Cuts:
 @lru_cache(maxsize=256)  # every block of a run asks the same
 def cut(s: Sizes, grade: Grade, hindrances: H = H.NONE) -> Cuts:
     """`hindrances` are those in force."""
-    rows, roomy = max(s.rows, 1), grade.groups != AS_THE_MODE_SAYS
-    mlp_rows = min(grade.chunk_tokens, _tiles((OFFSET_LIMIT - 1) // max(3 * s.inner, 2 * s.ffn)))
-    share = tuning.OFFLOADED_CHUNK_SHARE if grade.mode == ULTRA else tuning.CHUNK_SHARE
-    share = tuning.EAGER_CHUNK_SHARE if s.eager and H.QUANTISED in hindrances else share
-    lean_rows = min(mlp_rows, max(_tiles(rows // share), tuning.LEAST_CHUNK))
-    plain = not (s.bypassed or s.eager or H.WRAPPED in hindrances)  # whether projections hold only their outputs
-    if not roomy:
-        mlp_rows = min(mlp_rows, lean_rows * (tuning.PLAIN_MLP_CHUNKS if plain and grade.mode == LOW else 1))
+    rows, (mlp_rows, lean_rows) = max(s.rows, 1), _chunk_rows(s, grade, hindrances)
     most_heads, queries = _largest_call(s, grade.chunk_tokens)
     largest_buffer = max(1, (OFFSET_LIMIT - 1) // (padded(rows) * s.head_dim))  # in heads
-    # Beside a kernel that gets all heads, a plain projection on all rows is not the peak.
-    uncut = not s.overflows and (
-        grade.groups == 1 or (plain and hindrances & (H.WHOLE_KERNEL | H.UNSLICED_QKV) == H.WHOLE_KERNEL)
-    )
+    # Beside a kernel that gets all heads, a plain projection on all rows is not the peak, so cutting it gains nothing.
+    no_gain = H.WHOLE_KERNEL in hindrances and H.UNSLICED_QKV not in hindrances and _is_plain(s, hindrances)
+    uncut = (grade.groups == 1 or no_gain) and not s.overflows
 
     if uncut or H.WHOLE_PROJECTIONS in hindrances:
         qkv_rows, groups, heads = rows, (s.heads,), most_heads
@@ -76,7 +68,7 @@ def cut(s: Sizes, grade: Grade, hindrances: H = H.NONE) -> Cuts:
         least = min(lean_rows, max(_tiles(rows // tuning.UNSLICED_CHUNK_SHARE), tuning.LEAST_UNSLICED_CHUNK))
         qkv_rows, groups = least if H.UNSLICED_QKV in hindrances else lean_rows, _even(s.heads, largest_buffer)
         heads = max(1, min(most_heads, s.heads // tuning.UNSLICED_HEAD_SHARE))
-    elif roomy:
+    elif grade.groups != AS_THE_MODE_SAYS:
         largest = min(-(-s.heads // grade.groups), largest_buffer // 3, s.heads if s.scores else most_heads)
         qkv_rows, groups, heads = rows, _even(s.heads, max(1, largest)), most_heads
     else:
@@ -86,6 +78,22 @@ def cut(s: Sizes, grade: Grade, hindrances: H = H.NONE) -> Cuts:
         heads, queries = s.heads, rows
     rotated_rows = min(mlp_rows, qkv_rows) if s.eager else rows  # the fused kernel needs no workspace
     return Cuts(mlp_rows, rows if uncut else mlp_rows, qkv_rows, rotated_rows, groups, heads, queries)
+
+
+def _chunk_rows(s: Sizes, grade: Grade, hindrances: H) -> tuple[int, int]:
+    """Those of the MLP, and those of a chunk that is small enough to lie beside a lean attention."""
+    most = min(grade.chunk_tokens, _tiles((OFFSET_LIMIT - 1) // max(3 * s.inner, 2 * s.ffn)))
+    share = tuning.OFFLOADED_CHUNK_SHARE if grade.mode == ULTRA else tuning.CHUNK_SHARE
+    share = tuning.EAGER_CHUNK_SHARE if s.eager and H.QUANTISED in hindrances else share
+    lean = min(most, max(_tiles(s.rows // share), tuning.LEAST_CHUNK))
+    if grade.groups != AS_THE_MODE_SAYS:
+        return most, lean
+    return min(most, tuning.PLAIN_MLP_CHUNKS * lean) if grade.mode == LOW and _is_plain(s, hindrances) else lean, lean
+
+
+def _is_plain(s: Sizes, hindrances: H) -> bool:
+    """Whether a projection holds little more than its output."""
+    return not (s.bypassed or s.eager or H.WRAPPED in hindrances)
 
 
 def _lean_groups(s: Sizes, grade: Grade, largest: int, most_heads: int) -> tuple[tuple[int, ...], int]:

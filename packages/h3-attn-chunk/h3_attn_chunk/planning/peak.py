@@ -10,7 +10,7 @@ from .._common.memory import footprint as stock
 from .._common.memory.sizes import PROJECTIONS, Sizes
 from .._common.memory.tuning import MERGING_COPIES
 from .._common.model.kernels import FP32
-from ..host.slicing import DECODING_BYTES
+from ..host.slicing import DECODED_AT_ONCE
 from ..settings import ULTRA
 from ..tuning import CHECK_ROWS
 from .cuts import Cuts, Grade, cut
@@ -90,6 +90,8 @@ class _BlockPhases:
             attending = stock.attention_bytes(s, called, self._rows(cuts.queries))
             if cuts.kernel_calls(s.rows, group) > 1:  # their answers are gathered, in the buffer of q if there is one
                 attending += head * (called * (cuts.queries < s.rows) if buffers else group)
+            if H.WHOLE_KERNEL in self.hindrances:  # another pack's kernel may well copy one of its inputs
+                attending = max(attending, 2 * group * head)
             slice_copy = 3 * projected.inner * s.hidden * (sliced and H.QUANTISED in self.hindrances)
             working = max(projecting, kept_input * (number < len(cuts.groups)) + qkv + max(rotating, attending))
             phases.append(finished * head + self._held(3 * s.inner) + slice_copy + working)
@@ -128,8 +130,9 @@ class _BlockPhases:
         return width * s.hidden * (max(s.weights.kept, copied * stored) + built)
 
     def _casting(self, width: int) -> float:
-        unpacking = DECODING_BYTES if H.DECODED in self.hindrances else width * self.s.hidden * self.s.weights.unpacking
-        return self._held(width) + unpacking + self._merging
+        values = width * self.s.hidden
+        at_once = min(values, DECODED_AT_ONCE) if H.DECODED in self.hindrances else values
+        return self._held(width) + at_once * self.s.weights.unpacking + self._merging
 
     @property
     def _merging(self) -> int:

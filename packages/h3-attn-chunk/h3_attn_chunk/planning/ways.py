@@ -1,13 +1,11 @@
 """What the pack declares: each way in which it may run a model, with its memory. The run's one plan picks from them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 from .. import tuning
-from .._common.host.attention import will_prefer_attention
-from .._common.memory.sizes import FUSED, Sizes
+from .._common.memory.sizes import Sizes
 from .._common.model.limits import padded
 from .._common.run.declarations import Way, Ways
 from ..settings import AUTO, LEAST_TOKENS, LOW, MODES, NORMAL, ULTRA, Settings
@@ -18,12 +16,7 @@ from .peak import lasting_bytes, peak_bytes
 
 
 def ways_to_run(settings: Settings, *, model: Any, model_options: dict[str, Any], **_: Any) -> Ways:
-    return partial(_ways, settings, foreseen(model, model_options), will_prefer_attention(model))
-
-
-def with_kernel(sizes: Sizes, preferred: bool) -> Sizes:
-    """A kernel that the checkpoint prefers is a fused one, and may be sparse. Like an override, it gets all queries."""
-    return replace(sizes, override=FUSED) if preferred and not sizes.override else sizes
+    return partial(_ways, settings, foreseen(model, model_options))
 
 
 def grade_of(way: Way) -> Grade:
@@ -73,8 +66,7 @@ def _on_device(mode: str, s: Sizes) -> str:
     return LOW if mode == ULTRA and s.on_cpu else mode
 
 
-def _ways(settings: Settings, found: H, preferred_kernel: bool, *, sizes: Sizes, **_: Any) -> list[Way]:
-    s = with_kernel(sizes, preferred_kernel)
+def _ways(settings: Settings, found: H, *, sizes: Sizes, **_: Any) -> list[Way]:
     return [
         Way(
             mode=grade.mode,
@@ -83,11 +75,11 @@ def _ways(settings: Settings, found: H, preferred_kernel: bool, *, sizes: Sizes,
             chunked=grade.chunks_blocks,
             last_resort=grade.cuts_theirs,
             peak_bytes=peak,
-            lasting_bytes=lasting_bytes(s, grade, found),
-            host_bytes=s.rows * s.inner * s.itemsize * (grade.mode == ULTRA),
-            extra_bytes=_extra_traffic(s, grade, found) if grade.chunks_blocks else 0,
+            lasting_bytes=lasting_bytes(sizes, grade, found),
+            host_bytes=sizes.rows * sizes.inner * sizes.itemsize * (grade.mode == ULTRA),
+            extra_bytes=_extra_traffic(sizes, grade, found) if grade.chunks_blocks else 0,
         )
-        for grade, peak in grades(settings, s, found).items()
+        for grade, peak in grades(settings, sizes, found).items()
     ]
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from .._common.host.attention import will_prefer_attention
 from .._common.host.options import is_compiled
 from .._common.memory import footprint
 from .._common.memory.sizes import UNKNOWN, Sizes
@@ -35,7 +34,7 @@ class ChunkedRun:
 
     def __init__(self, settings: Settings, state: State, reporter: Reporter, run: Run, plan: Plan) -> None:
         self.settings, self.state, self.reporter, self.plan = settings, state, reporter, plan
-        self.sizes: Sizes = ways.with_kernel(plan["sizes"], will_prefer_attention(run.model))
+        self.sizes: Sizes = plan["sizes"]
         self.findings = Findings(
             reporter,
             trusts_override=kernels.is_declared(run.model_options),
