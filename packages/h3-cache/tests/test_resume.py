@@ -241,6 +241,18 @@ def test_the_same_graph_is_sampled_again_if_its_nodes_gave_something_else(model,
     assert_resumes(model, other, 2)
 
 
+def test_conditions_may_hold_anything(model):
+    odd = [
+        torch.ones(()),
+        torch.ones(2, 0),
+        torch.ones(()).expand(1),
+        torch.ones(2, 3).T.bfloat16(),
+        object(),
+        "\ud800",
+    ]
+    assert_resumes(model, replace(JOB, steps=2, conditions={"another pack's": odd}), 1)
+
+
 def test_a_lora_that_no_widget_names_still_counts(model):
     sample(resuming(model), JOB)
     assert_resumes(foreign.lora(model), JOB, 2)
@@ -389,7 +401,21 @@ def test_only_the_owner_can_read_the_folder(model, folder):
     assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (folder, *folder.iterdir())} == {0}
 
 
-@pytest.mark.card
+def test_a_call_that_runs_out_of_memory_is_kept_once(model):
+    calls = itertools.count()
+
+    def block(args, extra):
+        if next(calls) == 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return extra["original_block"](args)
+
+    base, job = FIT(model), replace(JOB, steps=4)
+    base.set_model_patch_replace(block, "dit", "double_block", 1)
+    clip = sample(resuming(base), job)
+    again, evaluations = sample_counted(resuming(base), job)
+    assert (next(calls), again.equals(clip), evaluations) == (5, True, 0)
+
+
 def test_it_takes_no_vram(card):
     model, peaks = weights.load(miniature.checkpoint()), []
     for sampled in (model, model, resuming(model), resuming(model)):

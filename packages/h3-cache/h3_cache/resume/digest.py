@@ -19,7 +19,8 @@ def digest(*values: Any) -> str:
 def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, Tensor):
         yield f"{value.dtype}{list(value.shape)}".encode()
-        yield value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        # A contiguous tensor of one value may have any stride, which `view` would keep and then refuse.
+        yield value.detach().cpu().contiguous().as_strided([value.numel()], [1]).view(torch.uint8).numpy()
     elif isinstance(value, Mapping):
         yield from _parts(sorted(value.items(), key=lambda item: str(item[0])))
     elif isinstance(value, list | tuple):
