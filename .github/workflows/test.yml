@@ -41,6 +41,7 @@ jobs:
           - .
         python: ["3.11", "3.12", "3.13"]
         # A change upstream must not fail a pull request, so the newest host runs on the schedule, or by hand.
+        # It gets the newest front end and comfy-aimdo too.
         host: ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name) && '["0.30", "0.33"]' || '["newest"]') }}
         include:
           - folder: .

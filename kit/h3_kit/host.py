@@ -1,6 +1,7 @@
 """Get ComfyUI, and start it inside this process.
 
-`python -m h3_kit.host` brings the chosen host up to date, and installs its own requirements.
+`python -m h3_kit.host` brings the chosen host up to date, and installs its own requirements, and then the newest
+front end and comfy-aimdo: users update those without waiting for ComfyUI.
 """
 
 import asyncio
@@ -30,6 +31,11 @@ DEFAULT_VERSION = "0.30"
 # The other values of `COMFYUI_VERSION`, which is the host axis of the test matrices, and what git fetches for each.
 UPSTREAM = "https://github.com/Comfy-Org/ComfyUI"
 REVISIONS = {"0.33": "2f35f4a08176d993cded35dac3332be4f7287f41", "newest": "HEAD"}  # The commit is release 0.33.0.
+
+# The environment has the newest front end. A few browser tests also run on the one that the oldest host asks for.
+OLDEST_FRONT_END = "1.47.12"
+_PIP_INSTALL = (sys.executable, "-m", "pip", "install", "--quiet")
+_TAKEN_NEWEST = ("comfyui-frontend-package", "comfy-aimdo")
 
 
 class UsageError(Exception):
@@ -88,6 +94,19 @@ def _download() -> None:
         with tarfile.open(archive) as tar:
             tar.extractall(scratch, [m for m in tar if m.name.startswith(CARRIED_FOLDER + "/")], filter="data")
         Path(scratch, CARRIED_FOLDER).rename(DEFAULT_HOST)
+
+
+def oldest_front_end() -> Path:
+    """The folder of its files, downloaded at first use."""
+    path = DEFAULT_HOST.with_name(f"front-end-{OLDEST_FRONT_END}")
+    path.parent.mkdir(exist_ok=True)
+    with FileLock(path.parent / "lock"), tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        if not path.exists():
+            wanted = f"comfyui-frontend-package=={OLDEST_FRONT_END}"
+            if subprocess.run([*_PIP_INSTALL, "--no-deps", "--target", scratch, wanted]).returncode:
+                raise UsageError(f"pip could not download {wanted}. Try again.")
+            Path(scratch, "comfyui_frontend_package", "static").rename(path)
+    return path
 
 
 def device_flags() -> list[str]:
@@ -153,7 +172,9 @@ def main() -> None:
         requirements = locate(refresh=True) / "requirements.txt"
     except UsageError as error:
         sys.exit(str(error))
-    sys.exit(subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "-r", requirements]).returncode)
+    for wanted in (["-r", str(requirements)], ["--upgrade", *_TAKEN_NEWEST]):
+        if failed := subprocess.run([*_PIP_INSTALL, *wanted]).returncode:
+            sys.exit(failed)
 
 
 if __name__ == "__main__":
