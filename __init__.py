@@ -53,6 +53,11 @@ def comfy_entrypoint() -> Any:
         except Exception:
             log.exception("%s could not be loaded. The other packs are not affected.", package.parent.name)
 
+    if packs:
+        library = type(packs[0]).__module__.removesuffix(".node.extension")
+        versions = importlib.import_module(f"{library}.host.installed").pack_versions()
+        log.info("[h3-packs] Loaded %s.", ", ".join(f"{name} {version}" for name, version in versions.items()))
+
     class EveryPack(ComfyExtension):
         async def on_load(self) -> None:
             for pack in packs:

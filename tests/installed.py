@@ -61,6 +61,10 @@ def observe(case):
         "help": sorted(name for name, node in ours.items() if help_page(name, node).is_file()),
         "templates": json.loads(asyncio.run(templates(None)).text),
         "replaced": sorted(host.prompt_server().node_replace_manager.as_dict()),
+        "versions": next(
+            module for name, module in sys.modules.items() if name.endswith("host.installed")
+        ).pack_versions(),
+        "log": [record.getMessage() for record in log.buffer if record.name == "h3_packs"],
         "runs": {},
     }
     for pack in case["packs"]:

@@ -118,6 +118,7 @@ def assert_works(installs, case, installed):
     assert "error" not in seen, seen["error"]
     assert seen["complaints"] == []
     assert seen["nodes"] == seen["help"] == sorted(node for pack in installed for node in node_ids(pack))
+    assert seen["versions"] == {pack.name: pack.version for pack in installed}
     assert len(seen["replaced"]) == len(installed)
     workflows = {path.stem for pack in installed for path in pack.folder.glob("example_workflows/*.json")}
     assert any(workflows <= set(listed) for listed in seen["templates"].values())
@@ -137,6 +138,9 @@ def test_a_pack_samples_alone(installs, name, way):
 @pytest.mark.parametrize("case", CLONES)
 def test_a_clone_in_custom_nodes_loads_every_pack_and_stays_clean(installs, case):
     assert_works(installs, case, PACKS.values())
+    assert any(
+        all(f"{name} {pack.version}" in line for name, pack in PACKS.items()) for line in installs.seen[case]["log"]
+    )
     clone = installs.base / case / "custom_nodes/h3-packs"
     assert {link.is_symlink() for link in clone.glob("packages/*/*/_common")} == {case != "clone without symlinks"}
     assert call("git", "status", "--porcelain", cwd=clone) == ""

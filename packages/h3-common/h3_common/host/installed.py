@@ -1,5 +1,6 @@
 """The versions of what is installed. They are for reports, never for decisions."""
 
+import platform
 import re
 import sys
 from pathlib import Path
@@ -18,24 +19,27 @@ def versions() -> dict[str, str]:
 
 def package_version(name: str) -> str:
     """Of a package that is already imported under `name`, or "unknown"."""
-    # Several have no `__version__`, and the registry's scanner flags the standard way to ask an installer.
     package = sys.modules.get(name)
     folders = list(getattr(package, "__path__", ()))
-    records = sorted(Path(folders[0]).parent.glob(f"{name}-*.dist-info")) if folders else []
-    return records[-1].stem.partition("-")[2] if records else str(getattr(package, "__version__", "unknown"))
+    return (folders and _installed_version(Path(folders[0]))) or str(getattr(package, "__version__", "unknown"))
 
 
 def pack_versions() -> dict[str, str]:
     """Of each of our packs that is loaded, of whichever release. They are found by their copies of the library."""
-    libraries = (module for name, module in sys.modules.copy().items() if re.search(r"\bh3_\w+\._common$", name))
-    found = {}
-    for package in sorted(Path(library.__path__[0]).parent for library in libraries):
-        version, project = package_version(package.name), package.with_name("pyproject.toml")
-        if version == "unknown" and project.is_file():  # a clone, or the registry's archive
-            stated = re.search(r'^version = "(.+)"', project.read_text(encoding="utf-8"), re.MULTILINE)
-            version = stated[1] if stated else version
-        found[package.name.replace("_", "-")] = version
-    return found
+    modules = sys.modules.copy()
+    packs = (
+        module for name, module in modules.items() if re.search(r"\bh3_\w+$", name) and f"{name}._common" in modules
+    )
+    folders = sorted(Path(pack.__path__[0]) for pack in packs)
+    return {folder.name.replace("_", "-"): _installed_version(folder) or _stated_version(folder) for folder in folders}
+
+
+def versions_line() -> str:
+    """All that a report of a fault or of a measurement needs."""
+    kernels = {name: package_version(name) for name in ("comfy_aimdo", "sageattention", "flash_attn")}
+    found = {name: version for name, version in kernels.items() if version != "unknown"}
+    every = pack_versions() | versions() | found | {"Python": platform.python_version()}
+    return ", ".join(f"{name} {version}" for name, version in every.items())
 
 
 def comfyui_version() -> str:
@@ -43,3 +47,16 @@ def comfyui_version() -> str:
     import comfyui_version
 
     return str(comfyui_version.__version__)
+
+
+def _installed_version(package: Path) -> str | None:
+    # Several have no `__version__`, and the registry's scanner flags the standard way to ask an installer.
+    records = sorted(package.parent.glob(f"{package.name}-*.dist-info"))
+    return records[-1].stem.partition("-")[2] if records else None
+
+
+def _stated_version(package: Path) -> str:
+    """Of a clone, or of the registry's archive."""
+    project = package.with_name("pyproject.toml")
+    stated = project.is_file() and re.search(r'^version = "(.+)"', project.read_text(encoding="utf-8"), re.MULTILINE)
+    return stated[1] if stated else "unknown"
