@@ -1,5 +1,6 @@
 """H3 Cache Compare's advice, on the host's EasyCache, which gives none of its own."""
 
+import math
 import re
 from dataclasses import replace
 
@@ -44,9 +45,9 @@ def set_ups(random):
 
 
 def figures(outcome, run):
-    """The steps, the work, and the dB of picture and sound, in the report's table."""
+    """The steps, the work, and the closeness of picture and sound in dB, from the report's table."""
     steps, work, _, picture, sound = re.search(rf"^\| {run} \|(.*)\|$", outcome.texts[-1], re.M)[1].split("|")
-    return int(steps), float(work), float(picture), float(sound)
+    return int(steps), float(work), *(-20 * math.log10(float(cell.strip(" %")) / 100) for cell in (picture, sound))
 
 
 def compares_with_fewer_steps(advice, before, after):

@@ -1,19 +1,22 @@
+import gc
 import math
 import re
 import sys
 import time
+import weakref
 from dataclasses import replace
 
 import pytest
 import tomllib
 import torch
 
-from h3_cache.compare.verdict import Patch, Result
+from h3_cache.compare.verdict import PatchKind, Score, percent
 from h3_cache.compare.verdict import verdict as verdict_on
 from h3_common.model.attention import OVERRIDE_SLOT
 from h3_common.run.declarations import PROTOCOL
 from h3_kit import ROOT, foreign, host, miniature, sampling, weights
 from h3_kit.sampling import Clip, sample, sample_counted
+from h3_kit.summaries import collected_facts
 from h3_kit.survival import SHORT
 
 
@@ -40,7 +43,8 @@ def row(report, name):
 
 
 def test_it_reports_what_sampling_each_model_gives(model, cached):
-    output = compare(model, cached(model))
+    with collected_facts() as facts:
+        output = compare(model, cached(model))
     stock_latent, patched_latent, report, chart = output.result
     stock, (clip, evaluations) = sample(model, SHORT), sample_counted(cached(model), SHORT)
     fewer = sample(model, replace(SHORT, steps=int(evaluations)))
@@ -49,21 +53,91 @@ def test_it_reports_what_sampling_each_model_gives(model, cached):
     assert Clip(*patched_latent["samples"].unbind()).equals(clip)
     assert row(report, "stock")[:2] == ["20", "20"]
     assert row(report, "patched")[:2] == ["20", f"{evaluations:g}"]
-    assert row(report, "patched")[3:] == [f"{db:.1f}" for db in clip.decibels_from(stock)]
-    assert [float(cell) for cell in row(report, "fewer steps")[3:]] == pytest.approx(
-        fewer.decibels_from(stock), abs=0.5
-    )
+    assert row(report, "patched")[3:] == [percent(db) for db in clip.decibels_from(stock)]
+    errors = [
+        [float((theirs - ours).norm() / ours.norm()) for ours, theirs in zip(stock, other, strict=True)]
+        for other in (clip, fewer)
+    ]
+    for name, expected in zip(("patched", "fewer steps"), errors, strict=True):
+        assert [float(cell.rstrip("%")) / 100 for cell in row(report, name)[3:]] == pytest.approx(expected, rel=0.08)
+    assert facts[-1]["evaluations"] == evaluations
+    assert [facts[-1]["error"][word] for word in ("picture", "sound")] == pytest.approx(errors[0], rel=1e-3)
     assert "reuse_threshold=" in report
     assert "`" not in report
     picture, sound = clip.decibels_from(stock)
     first, second, *_ = report.splitlines()
-    assert first.startswith(f"Picture: better than {evaluations:g} plain steps ({picture:.1f} against ")
-    assert f"Sound: better than {evaluations:g} plain steps ({sound:.1f} against " in first
+    closer = f"closer to the stock clip than {evaluations:g} steps without the patch"
+    assert first.startswith(f"Picture: {closer} ({percent(picture)} off, against ")
+    assert f"Sound: {closer} ({percent(sound)} off, against " in first
     assert "beats fewer steps" in second
-    assert second.endswith("A higher dB is closer to the stock clip.")
+    assert "dB" not in report
     assert chart.shape[::3] == (1, 3)
     assert 0 <= chart.min() < 0.2 < chart.max() <= 1
     assert output.ui["images"]
+
+
+def model_calls(stock, patched, job, **inputs):
+    calls = []
+    with stock.model.diffusion_model.blocks[0].register_forward_hook(lambda *_: calls.append(1)):
+        return compare(stock, patched, job, **inputs).result, len(calls)
+
+
+def test_trying_another_setting_samples_only_the_patched_model(model, cached):
+    stock, job = model.clone(), replace(SHORT, steps=12)
+    (latent, _, report, _), _ = model_calls(stock, cached(model), job)
+    expected = [stream.clone() for stream in latent["samples"].unbind()]
+    with torch.inference_mode():
+        latent["samples"].unbind()[0].zero_()  # as a careless node after it might
+    (latent, _, again, _), calls = model_calls(stock, cached(model), job)
+    assert calls == 1 + float(row(again, "patched")[1])  # and one step that loads the weights
+    assert all(map(torch.equal, latent["samples"].unbind(), expected))
+    assert [row(again, name) for name in ("stock", "fewer steps")] == [
+        row(report, name) for name in ("stock", "fewer steps")
+    ]
+    assert again.endswith("with the seconds of then: stock, fewer steps")
+
+
+def test_a_kept_clip_is_not_taken_for_another_and_goes_with_its_model(model):
+    import comfy.samplers
+
+    stock, job = model.clone(), replace(SHORT, steps=1)
+    other = sampling.conditioning(model, job.prompt._replace(colour=""))
+    latent = sampling.latent(job)
+
+    changes = {
+        "seed": {"job": replace(job, seed=job.seed + 1)},
+        "sampler": {"job": replace(job, sampler="heun")},
+        "sampler's option": {"sampler": comfy.samplers.ksampler(job.sampler, {"s_noise": 0.5})},
+        "sigmas": {"sigmas": torch.tensor([0.9, 0])},
+        "prompt": {"positive": other},
+        "guidance": {"negative": other, "cfg": 2.0},
+        "latent": {"latent_image": latent | {"samples": latent["samples"] + 1}},
+    }
+    compare(stock, stock, job)
+    for name, change in changes.items():
+        assert "Kept from" not in compare(stock, stock, **{"job": job} | change).result[2], name
+        assert "Kept from" in compare(stock, stock, job).result[2]
+    stock.set_model_patch_replace(lambda args, _: args, "dit", "double_block", 0)
+    assert "Kept from" not in compare(stock, stock, job).result[2]
+
+    gone = weakref.ref(stock)
+    del stock
+    sample(model, job)  # the host holds the last model that it loaded
+    gc.collect()
+    assert gone() is None
+
+
+def test_a_chart_that_cannot_be_saved_loses_nothing_and_names_no_path(model, monkeypatch, tmp_path):
+    import folder_paths
+
+    (tmp_path / "temp").touch()
+    monkeypatch.setattr(folder_paths, "temp_directory", str(tmp_path / "temp"))
+    output = compare(model, model, replace(SHORT, steps=1))
+    _, latent, report, chart = output.result
+    assert report.startswith("Picture: the same")
+    assert "The chart could not be saved" in report
+    assert tmp_path.name not in report
+    assert (latent["samples"].is_nested, chart.ndim, list(output.ui)) == (True, 4, ["text"])
 
 
 def test_it_judges_another_packs_cache(model):
@@ -102,7 +176,7 @@ def test_progress_runs_to_the_end_and_a_cancel_stops_it(model, cached, monkeypat
 
     seen = []
     monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda value, total, *_, **__: seen.append((value, total)))
-    compare(model, cached(model), replace(SHORT, steps=3), fewer_steps=False)
+    compare(model.clone(), cached(model), replace(SHORT, steps=3), fewer_steps=False)
     assert (seen[0], seen[-1]) == ((1, 7), (7, 7))
 
     cancel = comfy.model_management.interrupt_current_processing
@@ -111,14 +185,14 @@ def test_progress_runs_to_the_end_and_a_cancel_stops_it(model, cached, monkeypat
         compare(model, cached(model))
 
 
-def test_each_trial_starts_without_the_malloc_graph_of_the_one_before(model, monkeypatch):
+def test_each_run_starts_without_the_malloc_graph_of_the_one_before(model, monkeypatch):
     """Hosts from 0.35 have this function. What it frees exists only on a GPU."""
     import comfy.model_prefetch
 
     events = []
     monkeypatch.setattr(comfy.model_prefetch, "cleanup_malloc_graph", lambda: events.append("free"), raising=False)
     with model.model.diffusion_model.blocks[0].register_forward_hook(lambda *_: events.append("step")):
-        compare(model, model, replace(SHORT, steps=2))
+        compare(model.clone(), model, replace(SHORT, steps=2))
     assert " ".join(events) == "step free step step free step step free"
 
 
@@ -130,31 +204,31 @@ def test_a_nan_run_is_explained(model, broken):
         patched.set_model_patch_replace(lambda args, _: {"img": args["img"] * math.nan}, "dit", "double_block", 0)
     sigmas = torch.tensor([1, 0.5, 0, 0] if broken == "stock" else [1, 0.5, 0])
     _, _, report, chart = compare(model, patched, replace(SHORT, sampler="euler"), sigmas=sigmas).result
-    expected = {"stock": "No verdict: the stock run's", "patched": "The patch broke the clip: its"}[broken]
-    assert report.startswith(f"{expected} picture and sound came out as NaN")
+    expected = {"stock": "No verdict: the stock run's", "patched": "The patch broke the clip"}[broken]
+    assert re.match(rf"{expected}(?=.*picture and sound).*NaN", report)
     assert row(report, broken)[3:] == ["NaN", "NaN"]
     assert "inf" not in report
     assert chart.isfinite().all()
 
 
 def result(steps, picture, sound, seconds=10.0):
-    return Result(steps, seconds, (picture, sound), (True, True), steps)
+    return Score(steps, seconds, (picture, sound), (True, True), steps)
 
 
-def verdict(*runs, patch=Patch.OTHER):
+def verdict(*runs, patch=PatchKind.OTHER):
     return verdict_on(*runs, patch, "H3 Cache Compare")
 
 
 @pytest.mark.parametrize(
     ("fewer", "same_cost", "findings", "advice"),
     [
-        (result(12, 25, 20), 12, "Sound: better than 12 plain steps (22.0 against 20.0 dB).", "Keep the patch"),
-        (result(12, 25, 22.5), 12, "Sound: level with 12 plain steps", "Keep the patch"),
-        (result(12, 25, 26), 12, "Sound: worse than 12 plain steps", "If the sound matters more, remove the speed-up"),
-        (result(12, 35, 22), 12, "Picture: level with", "Remove the speed-up and set steps to 12"),
-        (None, 12, "very close to stock (35.0 dB). Sound: close", "12 plain steps would do as well, set fewer"),
+        (result(12, 25, 20), 12, "than 12 steps without the patch (7.9% off, against 10%).", "Keep the patch"),
+        (result(12, 25, 22.5), 12, "Sound: as close to the stock clip as 12", "Keep the patch"),
+        (result(12, 25, 26), 12, "Sound: further from", "If the sound matters more, remove the speed-up"),
+        (result(12, 35, 22), 12, "Picture: as close to", "Remove the speed-up and set steps to 12"),
+        (None, 12, "stock clip (1.8% off). Sound: close", "would do as well, set fewer"),
         (None, 20, "Picture: very close", "The patched run was"),
-        (Result(12, 1, (-math.inf,) * 2, (False,) * 2), 12, "Picture: very close", "12 plain steps came out as NaN"),
+        (Score(12, 1, (-math.inf,) * 2, (False,) * 2), 12, "Picture: very close", "came out broken (NaN)"),
     ],
 )
 def test_the_verdict_follows_the_figures(fewer, same_cost, findings, advice):
@@ -174,9 +248,9 @@ def test_swapped_models_are_named(model, cached):
 @pytest.mark.parametrize(
     ("patch", "advice"),
     [
-        (Patch.NONE, "Both inputs have"),
-        (Patch.CACHE, "The cache skipped nothing"),
-        (Patch.OTHER, "The patch changed no"),
+        (PatchKind.NONE, "Both inputs have"),
+        (PatchKind.CACHE, "The cache skipped nothing"),
+        (PatchKind.OTHER, "The patch changed neither"),
     ],
 )
 def test_the_same_work_and_clip_are_no_gain_whatever_the_clock_says(seconds, patch, advice):
@@ -184,11 +258,12 @@ def test_the_same_work_and_clip_are_no_gain_whatever_the_clock_says(seconds, pat
     said = verdict(stock, stock._replace(seconds=seconds), None, 20, patch=patch)[1]
     assert said.startswith(advice)
     assert "×" not in said
+    assert ("does not measure whether it saved memory" in said) == (patch is PatchKind.OTHER)
 
 
 def test_a_cache_that_skipped_nothing_is_not_blamed_on_the_wiring(model, cached):
     first, second, *_ = compare(model, cached(model), replace(SHORT, steps=3)).result[2].splitlines()
-    assert first == "Picture: the same as stock. Sound: the same as stock."
+    assert first == "Picture: the same as the stock clip. Sound: the same as the stock clip."
     assert second.startswith("The cache skipped nothing")
 
 
@@ -199,11 +274,11 @@ def low_vram(model):
 LARGE = replace(SHORT, steps=2, shape=sampling.Shape(7, 24, 24, 37))
 
 
-def test_low_vram_is_judged_by_its_memory(model):
+def test_a_plan_is_read_where_a_pack_has_made_one(model):
     report = compare(model, low_vram(model), LARGE).result[2]
-    assert "of memory in place of" in report.splitlines()[1]
     assert row(report, "patched")[1] == "2"
-    assert re.search(r"^- Peak memory, patched: planned \S+ \w+ in low_vram with chunk_tokens 256", report, re.M)
+    assert re.search(r"^- Peak memory, patched: planned \S+ \w+, not measured", report, re.M)
+    assert "- Peak memory, stock: not measured" in report
 
 
 @pytest.mark.card
@@ -213,9 +288,10 @@ def test_the_peak_is_measured_on_a_card_and_a_stock_run_that_does_not_fit_is_a_f
     report = compare(model, low_vram(model), job).result[2]
     stock, patched = (float(peak) * 2**20 for peak in re.findall(r"measured (\S+) MiB", report))
     assert patched < stock
+    assert "of memory in place of" in report.splitlines()[1]
     assert "- Device: Pretend card (capability 8.6)" in report
     with card.having(usable=card.used + (stock + patched) / 2):
-        _, latent, report, chart = compare(model, low_vram(model), job).result
+        _, latent, report, chart = compare(model.clone(), low_vram(model), job).result
     assert report.startswith("The stock run ran out of memory, and the patched run fits.")
     assert "| stock" not in report
     assert all(stream.isfinite().all() for stream in (chart, *latent["samples"].unbind()))
@@ -246,7 +322,10 @@ def test_the_report_names_sparse_attention_and_other_patches_but_no_path_or_prom
     base = foreign.block_replacement(foreign.lora(model))
     strict = host.pack_node("h3-strict-backend", "H3PacksStrictAttention")
     patched = strict.execute(base, mode="sparse", sparse_from_rows=0).result[0]
-    patched.model_options["h3_packs"]["h3-theirs"] = {"protocol": PROTOCOL, "adapter": "/home/me/mine.safetensors"}
+    patched.model_options["h3_packs"]["h3-theirs"] = {
+        "protocol": PROTOCOL,
+        "inputs": {"file": "/home/me/mine.safetensors"},
+    }
     report = compare(base, patched, replace(SHORT, steps=2), fewer_steps=False).result[2]
     assert row(report, "patched")[1] == "2"
     assert re.search(r"on patched: h3-strict-backend \(.*mode=sparse.*a LoRA .* weights; .*steer", report)
@@ -278,10 +357,13 @@ def test_a_model_that_another_pack_has_wrapped_is_compared_all_the_same(model, p
 
 def test_a_model_without_sound_is_judged_by_its_picture():
     """As the image model of later hosts."""
-    stock = Result(8, 10.0, [math.inf], [True], 8)
-    patched, fewer = Result(8, 5.0, [30.0], [True], 6), Result(6, 5.0, [20.0], [True], 6)
-    assert verdict(stock, patched, fewer, 6)[0] == "Picture: better than 6 plain steps (30.0 against 20.0 dB)."
-    assert verdict(stock, patched, None, 6)[0] == "Picture: very close to stock (30.0 dB)."
+    stock = Score(8, 10.0, [math.inf], [True], 8)
+    patched, fewer = Score(8, 5.0, [30.0], [True], 6), Score(6, 5.0, [20.0], [True], 6)
+    assert (
+        verdict(stock, patched, fewer, 6)[0]
+        == "Picture: closer to the stock clip than 6 steps without the patch (3.2% off, against 10%)."
+    )
+    assert verdict(stock, patched, None, 6)[0] == "Picture: very close to the stock clip (3.2% off)."
 
 
 def test_a_missing_matplotlib_is_named_before_anything_is_sampled(model, monkeypatch):

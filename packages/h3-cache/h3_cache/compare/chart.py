@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .comparison import Comparison
+from .comparison import ComparedClips
 from .verdict import STREAM_WORDS
 
 _COLOURS = ("#0072b2", "#d55e00")  # for each stream
@@ -23,7 +23,7 @@ def require_matplotlib(title: str) -> None:
         ) from None
 
 
-def draw(comparison: Comparison) -> Tensor:
+def draw(comparison: ComparedClips) -> Tensor:
     """An IMAGE, `[1, height, width, 3]`."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
@@ -53,7 +53,7 @@ def draw(comparison: Comparison) -> Tensor:
             axes.axvspan(step + 0.6, step + 1.4, color="0.5", alpha=0.08 + 0.17 * share, linewidth=0, label=label)
             shaded += 1
     if not any(np.isfinite(line.get_ydata()).any() for line in axes.lines):  # a log scale needs a value to range over
-        why = "Every step came out as NaN" if stock.latent else "The stock run ran out of memory"
+        why = "Every step came out broken (NaN)" if stock.streams else "The stock run ran out of memory"
         axes.set_ylim(_LEAST_ERROR, 100)
         axes.text(0.5, 0.5, why, ha="center", transform=axes.transAxes)
     axes.set(yscale="log", xlabel="step", ylabel="difference from stock, %")

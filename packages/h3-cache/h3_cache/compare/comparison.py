@@ -1,6 +1,7 @@
 """The runs of one comparison."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,25 +12,25 @@ from .._common import host
 from .._common.model.attention import OVERRIDE_SLOT
 from .._common.model.fidelity import decibels
 from .._common.node.report import Reporter
+from . import kept_clips
 from .host import progress_bar
 from .inputs import check_inputs
-from .trial import Task, Trial, run_trial
-from .verdict import Result
+from .sampled_clip import ClipRequest, SampledClip, sample_clip
+from .verdict import Score
 
 
 @dataclass(frozen=True)
-class Comparison:
-    stock: Trial
-    patched: Trial
-    fewer: Trial | None  # the stock model at the patched run's cost
+class ComparedClips:
+    stock: SampledClip
+    patched: SampledClip
+    fewer: SampledClip | None  # the stock model at the patched run's cost
     same_cost: int  # the number of plain steps that cost what the patched run did
 
-    def result(self, trial: Trial) -> Result:
-        streams, reference, reading = trial.streams, self.stock.streams, trial.reading
+    def score(self, clip: SampledClip) -> Score:
+        streams, reference = clip.streams, self.stock.streams
         closeness = [decibels(reference[i], stream) if reference else -math.inf for i, stream in enumerate(streams)]
         finite = [bool(stream.isfinite().all()) for stream in streams]
-        memory = reading.planned_bytes, reading.peak_bytes
-        return Result(trial.steps, reading.seconds, closeness, finite, trial.evaluations, *memory)
+        return Score(clip.steps, clip.seconds, closeness, finite, clip.evaluations, clip.peak_bytes)
 
 
 def resample(sigmas: Tensor, steps: int, shift: float) -> Tensor:
@@ -39,31 +40,43 @@ def resample(sigmas: Tensor, steps: int, shift: float) -> Tensor:
     return (shift * base / (1 + (shift - 1) * base)).to(sigmas.dtype)
 
 
-def compare(stock: Any, patched: Any, task: Task, sigmas: Tensor, fewer_steps: bool, reporter: Reporter) -> Comparison:
-    check_inputs(reporter.title, stock, patched, task, sigmas, fewer_steps)
+def compare(
+    stock: Any, patched: Any, request: ClipRequest, sigmas: Tensor, fewer_steps: bool, reporter: Reporter
+) -> ComparedClips:
+    check_inputs(reporter.title, stock, patched, request, sigmas, fewer_steps)
     steps = len(sigmas) - 1
     progress = progress_bar(1 + steps * (3 if fewer_steps else 2))
 
-    def trial(model: Any, schedule: Tensor, may_not_fit: bool = False) -> Trial:
-        return run_trial(model, task, schedule, reporter, lambda: progress.update(1), may_not_fit)
+    def sampled(model: Any, schedule: Tensor, may_not_fit: bool = False) -> SampledClip:
+        return sample_clip(model, request, schedule, reporter, lambda: progress.update(1), may_not_fit)
 
-    # Dynamic VRAM loads weights during the first step, which must not count against stock.
-    warm_up = trial(stock, sigmas[:2], may_not_fit=True)
-    plain = trial(stock, sigmas, may_not_fit=True) if warm_up.latent else warm_up
-    judged = trial(patched, sigmas)
+    def of_stock(schedule: Tensor, make: Callable[[], SampledClip]) -> SampledClip:
+        recipe = kept_clips.recipe(stock, request, schedule)
+        if clip := kept_clips.recall(stock, recipe):
+            progress.update(clip.steps)
+        else:
+            clip = make()
+            kept_clips.keep(stock, recipe, clip)
+        return clip
+
+    # Dynamic VRAM loads weights during the first step, which must not count against the run that comes first.
+    warm_up = sampled(stock, sigmas[:2], may_not_fit=True)
+    plain = of_stock(sigmas, lambda: sampled(stock, sigmas, may_not_fit=True) if warm_up.streams else warm_up)
+    judged = sampled(patched, sigmas)
     same_cost = max(1, round(steps * _share_of_cost(plain, judged, _attention(stock) != _attention(patched))))
     shift, _ = host.model.sigma_shifts(stock.model.diffusion_model, stock.model_options["transformer_options"])
-    fewer = trial(stock, resample(sigmas, same_cost, shift)) if fewer_steps and same_cost < steps else None
+    shorter = resample(sigmas, same_cost, shift)
+    fewer = of_stock(shorter, lambda: sampled(stock, shorter)) if fewer_steps and same_cost < steps else None
     progress.update_absolute(progress.total)
-    return Comparison(plain, judged, fewer, same_cost)
+    return ComparedClips(plain, judged, fewer, same_cost)
 
 
-def _share_of_cost(stock: Trial, patched: Trial, other_attention: bool) -> float:
+def _share_of_cost(stock: SampledClip, patched: SampledClip, other_attention: bool) -> float:
     """By the blocks that ran, which is free of a clock's noise. Only the clock shows what cheaper attention saves."""
-    if stock.latent is None:
+    if stock.samples is None:
         return 1.0
     if other_attention and not all(map(torch.equal, stock.streams, patched.streams)):
-        return min(1.0, patched.reading.seconds / stock.reading.seconds)
+        return min(1.0, patched.seconds / stock.seconds)
     return patched.blocks / stock.blocks if stock.blocks and patched.blocks else 1.0
 
 

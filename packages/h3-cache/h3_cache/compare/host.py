@@ -25,8 +25,8 @@ def make_guider(model: Any, positive: Any, negative: Any, cfg: float) -> Any:
 
 def sample(
     guider: Any, noise: Any, sampler: Any, sigmas: Tensor, latent: dict[str, Any], on_step: Callable[[int, Any], None]
-) -> dict[str, Any]:
-    """The LATENT of one run, which Cancel stops. `on_step` gets each step's number and its estimate of the clip."""
+) -> Any:
+    """The samples of one run, which Cancel stops. `on_step` gets each step's number and its estimate of the clip."""
     import comfy.model_management
 
     def callback(step: int, estimate: Any, *_: Any) -> None:
@@ -47,8 +47,12 @@ def sample(
             )
     finally:
         _release_malloc_graph()
-    kept = {key: value for key, value in latent.items() if not key.startswith("downscale_ratio")}
-    return kept | {"samples": samples.to(comfy.model_management.intermediate_device())}
+    return samples.to(comfy.model_management.intermediate_device())
+
+
+def with_samples(latent: dict[str, Any], samples: Any) -> dict[str, Any]:
+    """The LATENT that a sampler node gives for the one that it got."""
+    return {key: value for key, value in latent.items() if not key.startswith("downscale_ratio")} | {"samples": samples}
 
 
 def _release_malloc_graph() -> None:

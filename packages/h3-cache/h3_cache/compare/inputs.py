@@ -7,10 +7,10 @@ from torch import Tensor
 from .._common import host
 from .._common.model.detect import require_h3
 from .._common.node.inputs import require_range
-from .trial import Task, streams_of
+from .sampled_clip import ClipRequest, streams_of
 
 
-def check_inputs(title: str, stock: Any, patched: Any, task: Task, sigmas: Any, fewer_steps: Any) -> None:
+def check_inputs(title: str, stock: Any, patched: Any, request: ClipRequest, sigmas: Any, fewer_steps: Any) -> None:
     def require(name: str, value: Any, is_right: bool, wanted: str) -> None:
         if not is_right:
             found = "nothing" if value is None else type(value).__name__
@@ -18,23 +18,25 @@ def check_inputs(title: str, stock: Any, patched: Any, task: Task, sigmas: Any, 
 
     net = require_h3(stock, f"{title}: stock_model")
     require_h3(patched, f"{title}: patched_model")
-    is_noise = hasattr(task.noise, "generate_noise") and hasattr(task.noise, "seed")
-    require("noise", task.noise, is_noise, "a NOISE, as RandomNoise makes")
-    require("sampler", task.sampler, hasattr(task.sampler, "sample"), "a SAMPLER, as KSamplerSelect makes")
+    is_noise = hasattr(request.noise, "generate_noise") and hasattr(request.noise, "seed")
+    require("noise", request.noise, is_noise, "a NOISE, as RandomNoise makes")
+    require("sampler", request.sampler, hasattr(request.sampler, "sample"), "a SAMPLER, as KSamplerSelect makes")
     require("sigmas", sigmas, isinstance(sigmas, Tensor) and sigmas.ndim == 1, "SIGMAS, as BasicScheduler makes")
     require("fewer_steps", fewer_steps, isinstance(fewer_steps, bool), "true or false")
-    require_range("cfg", task.cfg, 0, 100)
+    require_range("cfg", request.cfg, 0, 100)
     if len(sigmas) < 2:
         raise ValueError(f"{title} needs at least one step, but sigmas holds none. Check the scheduler.")
-    if not _is_latent_of(net, task.latent):
+    if not _is_latent_of(net, request.latent):
         raise ValueError(
             f"{title}: latent_image needs an H3 latent for this model. For video, EmptyMiniMaxH3LatentAV makes one."
         )
-    if task.cfg != 1 and task.negative is None:
-        raise ValueError(f"cfg is {task.cfg}, which needs a negative conditioning. Connect one, or set cfg to 1.")
+    if request.cfg != 1 and request.negative is None:
+        raise ValueError(f"cfg is {request.cfg}, which needs a negative conditioning. Connect one, or set cfg to 1.")
 
     widths = host.patches.text_widths(stock)
-    conditionings = {"positive": task.positive} | ({} if task.negative is None else {"negative": task.negative})
+    conditionings = {"positive": request.positive} | (
+        {} if request.negative is None else {"negative": request.negative}
+    )
     for name, conditioning in conditionings.items():
         require(name, conditioning, _is_conditioning(conditioning), "a CONDITIONING, as MiniMaxH3ImageToVideo makes")
         for embedding, _ in conditioning:

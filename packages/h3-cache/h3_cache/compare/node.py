@@ -10,8 +10,11 @@ from .._common.node.report import Reporter
 from .._common.node.schema import reporting_schema
 from .chart import draw, require_matplotlib
 from .comparison import compare
-from .report import describe
-from .trial import Task
+from .host import with_samples
+from .report import describe, facts
+from .sampled_clip import ClipRequest
+
+_NO_CHART = "- The chart could not be saved in ComfyUI's temp folder. The output named chart still gives it."
 
 
 class H3PacksCacheCompare(io.ComfyNode):
@@ -21,11 +24,11 @@ class H3PacksCacheCompare(io.ComfyNode):
             node_id="H3PacksCacheCompare",
             display_name="H3 Cache Compare",
             search_aliases=["benchmark", "quality", "report"],
-            description="Samples one seed with a stock and a patched H3 model, and reports what the patch saved and "
-            "how far picture and sound moved. Works with any pack's cache, attention or memory saver.",
+            description="Makes the same clip with and without a speed-up or a memory saver, from any pack. It says how "
+            "much time and memory you save, and how much the picture and the sound change.",
             inputs=[
-                io.Model.Input("stock_model", tooltip="The model before the patch that you want to judge."),
-                io.Model.Input("patched_model", tooltip="The same model after it."),
+                io.Model.Input("stock_model", tooltip="The model without the speed-up that you want to judge."),
+                io.Model.Input("patched_model", tooltip="The same model with that speed-up."),
                 io.Noise.Input("noise"),
                 io.Conditioning.Input("positive"),
                 io.Sampler.Input("sampler"),
@@ -34,8 +37,8 @@ class H3PacksCacheCompare(io.ComfyNode):
                 io.Boolean.Input(
                     "fewer_steps",
                     default=True,
-                    tooltip="Also sample the stock model with fewer steps, at the patched run's cost. "
-                    "A speed-up is only worth using if it beats that. Turn it off to save that third run.",
+                    tooltip="Also make a clip with fewer steps and no speed-up, in about the same time. "
+                    "A speed-up is only worth using if it beats that clip. Turn this off to save the third run.",
                 ),
                 io.Conditioning.Input("negative", optional=True),
                 io.Float.Input(
@@ -45,7 +48,7 @@ class H3PacksCacheCompare(io.ComfyNode):
                     max=100.0,
                     step=0.1,
                     optional=True,
-                    tooltip="Other than 1 needs a negative.",
+                    tooltip="H3 usually runs at 1. Any other value needs the negative input.",
                 ),
             ],
             outputs=[
@@ -71,11 +74,18 @@ class H3PacksCacheCompare(io.ComfyNode):
         negative: Any = None,
         cfg: float = 1.0,
     ) -> io.NodeOutput:
-        reporter, task = Reporter.for_node(cls), Task(noise, positive, sampler, latent_image, negative, cfg)
+        reporter, request = Reporter.for_node(cls), ClipRequest(noise, positive, sampler, latent_image, negative, cfg)
         require_matplotlib(reporter.title)
-        comparison = compare(stock_model, patched_model, task, sigmas, fewer_steps, reporter)
-        report, chart = describe(comparison, stock_model, patched_model, task, reporter.title), draw(comparison)
-        reporter.show(report)
-        shown = ui.PreviewImage(chart).as_dict() | ui.PreviewText(report).as_dict()
-        stock_latent = comparison.stock.latent or ExecutionBlocker(None)  # then what it feeds is quietly left out
-        return io.NodeOutput(stock_latent, comparison.patched.latent, report, chart, ui=shown)
+        comparison = compare(stock_model, patched_model, request, sigmas, fewer_steps, reporter)
+        report, chart = describe(comparison, stock_model, patched_model, request, reporter.title), draw(comparison)
+        try:
+            shown = ui.PreviewImage(chart).as_dict()
+        except OSError as error:
+            reporter.warn(f"The chart cannot be saved: {error}")
+            report, shown = f"{report}\n{_NO_CHART}", {}
+        reporter.show(report, facts(comparison))
+        stock, patched = (with_samples(latent_image, clip.samples) for clip in (comparison.stock, comparison.patched))
+        stock_output = (
+            stock if comparison.stock.streams else ExecutionBlocker(None)
+        )  # what it feeds is quietly left out
+        return io.NodeOutput(stock_output, patched, report, chart, ui=shown | ui.PreviewText(report).as_dict())

@@ -11,18 +11,16 @@ from torch import Tensor
 from .. import tuning
 from .._common.host import out_of_memory
 from .._common.host.out_of_memory import is_out_of_memory
-from .._common.memory.gauge import Reading, gauge
-from .._common.memory.plan import plan_for
 from .._common.node.report import Reporter
-from .._common.run.declarations import Plan
+from .._common.run.gauge import gauge
 from .._common.run.patch import Run, patch_model
-from . import host as guider
+from .host import make_guider, sample
 
 PACK = "h3-cache compare"
 
 
 @dataclass(frozen=True)
-class Task:
+class ClipRequest:
     """What a sampler needs, besides a model and sigmas."""
 
     noise: Any
@@ -34,12 +32,15 @@ class Task:
 
 
 @dataclass
-class Trial:
+class SampledClip:
     steps: int
-    depth: int
-    reading: Reading
-    plan: Plan | None = None
-    latent: dict[str, Any] | None = None  # None if it ran out of memory
+    depth: int  # the model's number of blocks
+    samples: Any = None  # of its latent. None if it ran out of memory.
+    reused: bool = False  # it was sampled for an earlier comparison
+    seconds: float = 0.0
+    peak_bytes: int | None = None  # None: the device keeps no record
+    planned_bytes: int | None = None  # this and the next are None unless a pack on the model has made a plan
+    rows: int | None = None
     blocks: int = 0
     blocks_by_step: dict[int, int] = field(default_factory=dict)
     estimates: dict[int, list[Tensor]] = field(default_factory=dict)  # samples of each step's clean video and audio
@@ -50,7 +51,7 @@ class Trial:
 
     @property
     def streams(self) -> list[Tensor]:
-        return streams_of(self.latent["samples"]) if self.latent else []
+        return [] if self.samples is None else streams_of(self.samples)
 
 
 def streams_of(samples: Any) -> list[Tensor]:
@@ -58,15 +59,20 @@ def streams_of(samples: Any) -> list[Tensor]:
     return list(samples.unbind()) if samples.is_nested else [samples]
 
 
-def run_trial(
-    model: Any, task: Task, sigmas: Tensor, reporter: Reporter, advance: Callable[[], None], may_not_fit: bool = False
-) -> Trial:
+def sample_clip(
+    model: Any,
+    request: ClipRequest,
+    sigmas: Tensor,
+    reporter: Reporter,
+    advance: Callable[[], None],
+    may_not_fit: bool = False,
+) -> SampledClip:
     def count(*_: Any) -> None:
-        trial.blocks += 1
+        clip.blocks += 1
 
     @contextmanager
     def scope(run: Run) -> Iterator[None]:
-        trial.reading, trial.plan = gauge(run), plan_for(run)
+        reading = gauge(run)
         # A block that computes projects its modulation once, whichever pack runs it and by whatever route.
         # One that another pack has put in a module of its own is found inside that.
         projections = (part for name, part in run.net.blocks.named_modules() if name.endswith(".adaln_proj"))
@@ -74,27 +80,29 @@ def run_trial(
             for projection in projections:
                 hooks.enter_context(projection.register_forward_pre_hook(count))
             yield
+        clip.seconds, clip.peak_bytes, clip.planned_bytes = reading.seconds, reading.peak_bytes, reading.planned_bytes
+        clip.rows = reading.plan["rows"] if reading.plan else None
 
     def on_step(step: int, estimate: Any) -> None:
         # Some caches replay the run: a step's blocks add up, and its last estimate counts.
-        since_last_step = trial.blocks - sum(trial.blocks_by_step.values())
-        trial.blocks_by_step[step] = trial.blocks_by_step.get(step, 0) + since_last_step
+        since_last_step = clip.blocks - sum(clip.blocks_by_step.values())
+        clip.blocks_by_step[step] = clip.blocks_by_step.get(step, 0) + since_last_step
         flat = (stream.flatten() for stream in streams_of(estimate))
-        trial.estimates[step] = [
+        clip.estimates[step] = [
             values[:: len(values) // tuning.CHARTED_VALUES | 1].to("cpu", copy=True) for values in flat
         ]
         advance()
 
     net, steps = model.model.diffusion_model, len(sigmas) - 1
-    trial = Trial(steps, len(net.blocks), Reading(steps))
-    guided = guider.make_guider(patch_model(model, PACK, reporter, scope), task.positive, task.negative, task.cfg)
+    clip = SampledClip(steps, len(net.blocks))
+    guided = make_guider(patch_model(model, PACK, reporter, scope), request.positive, request.negative, request.cfg)
     try:
-        trial.latent = guider.sample(guided, task.noise, task.sampler, sigmas, task.latent, on_step)
+        clip.samples = sample(guided, request.noise, request.sampler, sigmas, request.latent, on_step)
     except RuntimeError as error:
         if not (may_not_fit and is_out_of_memory(error)):
             raise
         out_of_memory.abandon_call(net, error)
-    if trial.latent is None:
+    if clip.samples is None:
         gc.collect()
         out_of_memory.return_freed_memory()
-    return trial
+    return clip
