@@ -36,7 +36,7 @@ def visited(request):
 def ui(visited):
     with visited[0].without_script_errors() as front_end:
         yield front_end
-    front_end.close_other_tabs()
+    front_end.clear()
 
 
 def small(path, seed):
@@ -140,7 +140,6 @@ def test_a_frozen_example_opens_with_the_values_that_it_was_saved_with(ui, path)
 
 @pytest.mark.parametrize("node_type", HELP)
 def test_the_help_of_a_node_opens_and_does_not_scroll_sideways(ui, node_type):
-    ui.open({"version": 0.4, "last_node_id": 0, "last_link_id": 0, "nodes": [], "links": []})
     page = ui.help(node_type)
     # The page that the front end makes up for a node without help has no first-level heading.
     heading = HELP[node_type].read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
@@ -161,7 +160,7 @@ def test_the_help_of_a_node_opens_and_does_not_scroll_sideways(ui, node_type):
 
 def test_a_users_words_find_the_right_node(ui):
     wanted = {"memory": "H3 Fit", "oom": "H3 Fit", "sparse": "H3 Strict", "faster": "H3 Cache", "sage": "H3 Strict"}
-    ui.open({"version": 0.4, "last_node_id": 0, "last_link_id": 0, "nodes": [], "links": []})
+    ui.clear()
     ui.page.mouse.dblclick(700, 400)
     for word, title in wanted.items():
         ui.page.locator("input[role=combobox]:focus").fill(word)

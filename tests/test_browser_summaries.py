@@ -1,16 +1,17 @@
 """In Chromium: a summary is current only for the graph that made it, with classic and Vue nodes."""
 
+import functools
 import itertools
 import json
 import re
 import uuid
-from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from h3_kit import browser
+from h3_kit import browser, host
 from h3_kit.workflows.shrink import shrink_workflow
 from h3_kit.workflows.usual import Size
 
@@ -24,39 +25,50 @@ expect.set_options(timeout=30_000)
 
 
 def set_ups(*names):
-    return pytest.mark.parametrize("set_up", names, indirect=True, scope="module")
+    """Each is a front end, "newest" or "oldest", and a kind of node, "classic" or "vue"."""
+    return pytest.mark.parametrize("ui", names, indirect=True)
 
 
-# Each list starts as the one before, so that pytest opens each set-up only once.
-classic = set_ups("classic")
-both_kinds_of_node = set_ups("classic", "vue")
+classic = set_ups("newest classic")
+both_kinds_of_node = set_ups("newest classic", "newest vue")
+also_on_the_oldest = set_ups("newest classic", "oldest classic")
+everywhere = set_ups("newest classic", "newest vue", "oldest vue")
 
 
 @pytest.fixture(scope="module")
-def set_up(request, tmp_path_factory):
-    """The front end and its server. Only for a module: Playwright holds this thread's event loop while it is open."""
+def pages(request):
+    """Opens each front end once. Only for a module: Playwright holds this thread's event loop while it is open."""
     if browser.chromium() is None:
         pytest.skip("needs Chromium on PATH")
-    with ExitStack() as stack:
-        server = request.getfixturevalue("comfyui")
-        front_end = stack.enter_context(browser.front_end(server))
-        settings = {"Comfy.VueNodes.Enabled": request.param == "vue", "Comfy.Workflow.Persist": True}
-        server.request("/settings", settings).raise_for_status()
-        front_end.visit(server.url)
-        yield front_end, server
+    server = request.getfixturevalue("comfyui")
+    with browser.launched() as chromium:
+
+        @functools.cache
+        def page(age):
+            files = host.oldest_front_end() if age == "oldest" else None
+            front_end = browser.new_page(chromium, server, files=files)
+            server.request("/settings", {"Comfy.Workflow.Persist": True}).raise_for_status()
+            front_end.visit(server.url)
+            wanted = host.OLDEST_FRONT_END if files else version("comfyui-frontend-package")
+            assert front_end.page.evaluate("window.__COMFYUI_FRONTEND_VERSION__") == wanted
+            return front_end
+
+        yield page
 
 
 @pytest.fixture
-def server(set_up):
-    yield set_up[1]
-    pause(set_up[1], False)
+def server(comfyui):
+    yield comfyui
+    pause(comfyui, False)
 
 
 @pytest.fixture
-def ui(set_up):
-    with set_up[0].without_script_errors() as front_end:
+def ui(request, pages):
+    age, kind = request.param.split()
+    with pages(age).without_script_errors() as front_end:
+        front_end.set("Comfy.VueNodes.Enabled", kind == "vue")
         yield front_end
-    front_end.close_other_tabs()
+    front_end.clear()
 
 
 def pause(server, paused):
@@ -85,24 +97,25 @@ def assert_current(ui, node_type, pattern=r"\w", index=0):
     return text.text_content()
 
 
-def wait_for_chart(ui, shown):
-    ui.summary(COMPARE)
-    ui.page.wait_for_function(
-        """([type, shown]) => {
-            const [node] = app.rootGraph.findNodesByType(type);
-            const onPage = document.querySelectorAll(`[data-node-id="${node.id}"] img`);
-            const images = LiteGraph.vueNodesMode ? onPage : node.imgs;
-            return shown ? images?.[0]?.naturalWidth > 500 : !images?.length;
-        }""",
-        arg=[COMPARE, shown],
-        polling=100,
-        timeout=30_000,
-    )
+def chart(ui):
+    """The address of the one chart on Compare, once it is drawn."""
+    image = ui.summary(COMPARE).locator("img")
+    expect(image).to_be_visible()
+    ui.page.wait_for_function("image => image.naturalWidth > 500", arg=image.element_handle())
+    own = """node => node.imgs?.length || document.querySelectorAll(`[data-node-id="${node.id}"] img`).length > 1"""
+    assert not ui.edit(COMPARE, own), "the front end draws one too"
+    return image.get_attribute("src")
+
+
+def copied(ui, node_type):
+    ui.summary(node_type).get_by_role("button", name=re.compile("Cop")).dispatch_event("click")
+    return ui.page.evaluate("navigator.clipboard.readText()")
 
 
 def assert_empty(ui, node_type, index=0):
     ui.await_summaries()
     expect(text_of(ui, node_type, index)).to_be_empty()
+    expect(ui.summary(node_type, index).locator("img")).to_be_hidden()
 
 
 def undo(ui):
@@ -110,17 +123,16 @@ def undo(ui):
         ui.page.keyboard.press("Control+z")
 
 
-@both_kinds_of_node
-def test_a_bypassed_node_marks_its_summary_as_an_earlier_one(ui):
-    ui.open(saved("h3-strict-backend"))
-    assert ui.run() == "success"
-    receipt = assert_current(ui, STRICT, RECEIPT)
-    ui.edit(STRICT, "node => { node.mode = 4; }")
-    assert ui.run() == "success"
-    expect(text_of(ui, STRICT)).to_have_text(f"{EARLIER}:{receipt}")
+def undo_until(ui, node_type, script):
+    """The front end also takes its own reordering and resizing of nodes for edits."""
+    for _ in range(5):
+        undo(ui)
+        if ui.page.evaluate(f"type => ({script})(app.rootGraph.findNodesByType(type))", node_type):
+            return
+    pytest.fail("five undos were not enough")
 
 
-@both_kinds_of_node
+@classic
 def test_an_ignored_node_says_so_and_only_in_the_graph_where_it_is_ignored(ui):
     workflow = saved("h3-cache")
     ui.open(workflow)
@@ -131,29 +143,29 @@ def test_an_ignored_node_says_so_and_only_in_the_graph_where_it_is_ignored(ui):
     assert_current(ui, CACHE, "^This node was ignored: a later H3 Cache node")
     assert "ignored" not in assert_current(ui, CACHE, "steps", index=1)
 
-    for _ in range(4):  # the front end also takes its own reordering and resizing of nodes for edits
-        if ui.page.evaluate("type => app.rootGraph.findNodesByType(type).length", CACHE) > 1:
-            undo(ui)
+    undo_until(ui, CACHE, "nodes => nodes.length === 1")
     assert assert_current(ui, CACHE, "steps") == alone
     ui.edit(CACHE, "node => void node.graph.add(LiteGraph.createNode(node.type, null, {pos: [0, 2000]}))")
-    expect(text_of(ui, CACHE)).to_contain_text(EARLIER)
     assert_empty(ui, CACHE, index=1)  # though it has the id of the one that ran
-    ui.open(workflow)
-    assert assert_current(ui, CACHE, "steps") == alone
 
 
-@classic
-def test_an_edit_makes_a_summary_an_earlier_one_but_a_move_or_a_seed_that_rolls_does_not(ui):
+@also_on_the_oldest
+def test_an_edit_or_a_bypass_makes_a_summary_an_earlier_one_but_a_move_or_a_seed_that_rolls_does_not(ui):
     ui.open(saved("h3-cache", steps=3))
     ui.set_widgets("RandomNoise", {"control_after_generate": "randomize"})
     ui.set_widgets("BasicScheduler", {"steps": 4})
     assert ui.run() == "success"
-    summary = assert_current(ui, CACHE, "4 steps")
+    summary = assert_current(ui, CACHE)
     ui.set_widgets("BasicScheduler", {"steps": 3})
     expect(text_of(ui, CACHE)).to_have_text(f"{EARLIER}:{summary}")
-    ui.edit(CACHE, "node => { node.pos = [node.pos[0], node.pos[1] - 50]; }")
+    ui.edit(CACHE, "node => { node.pos = [node.pos[0], node.pos[1] - 50]; node.title = 'mine'; }")
+    ui.set_widgets("MarkdownNote", {"text": "another note"})
     ui.set_widgets("BasicScheduler", {"steps": 4})
     assert assert_current(ui, CACHE) == summary
+    ui.edit(CACHE, "node => { node.mode = 4; }")
+    assert ui.run() == "success"
+    ui.await_summaries()
+    expect(text_of(ui, CACHE)).to_have_text(f"{EARLIER}:{summary}")
 
 
 @classic
@@ -180,41 +192,115 @@ def test_a_summary_is_current_with_a_primitive_that_rolls_a_muted_node_and_a_reu
     assert assert_current(ui, CACHE) == summary
 
 
-@both_kinds_of_node
-def test_a_cancelled_comparison_marks_the_old_report(ui, server):
-    ui.open(saved("h3-cache-compare"))
-    ui.insert_after(CACHE, "H3TestPause")
-    assert ui.run() == "success"
-    report = assert_current(ui, COMPARE, "^Picture: ")
-    wait_for_chart(ui, shown=True)
-    ui.set_widgets("RandomNoise", {"noise_seed": next(SEEDS)})
-    pause(server, True)
-    ui.start()
-    server.request("/interrupt", {}).raise_for_status()
-    assert ui.ending() == "interrupted"
-    expect(text_of(ui, COMPARE)).to_have_text(f"{EARLIER}:{report}")
-    wait_for_chart(ui, shown=True)  # it stays with its report
-
-
-@pytest.mark.parametrize(("name", "node_type"), [("h3-block-cache", BLOCK_CACHE), ("h3-cache-compare", COMPARE)])
-@both_kinds_of_node
-def test_a_summary_reaches_its_own_tab_while_another_is_open(ui, server, name, node_type):
+@everywhere
+def test_a_summary_and_its_chart_reach_their_own_tab_while_another_is_open(ui, server):
     """The nodes of both tabs have the same ids."""
-    ui.open(saved(name), f"idle {name}")
-    ui.open(saved(name), f"running {name}")
+    ui.open(saved("h3-cache-compare"), "idle")
+    ui.open(saved("h3-cache-compare"), "running")
     ui.insert_after("UNETLoader", "H3TestPause")
     pause(server, True)
     ui.start()
-    ui.switch_to(f"idle {name}")
+    ui.switch_to("idle")
     pause(server, False)
     assert ui.ending() == "success"
-    assert_empty(ui, node_type)
-    if node_type == COMPARE:
-        wait_for_chart(ui, shown=False)
-    ui.switch_to(f"running {name}")
-    assert_current(ui, node_type)
-    if node_type == COMPARE:
-        wait_for_chart(ui, shown=True)
+    assert_empty(ui, COMPARE)
+    assert_empty(ui, CACHE)
+    ui.switch_to("running")
+    assert_current(ui, CACHE)
+    assert_current(ui, COMPARE, "^Picture: ")
+    chart(ui)
+
+
+@both_kinds_of_node
+def test_an_undo_brings_back_the_verdict_with_its_own_chart(ui):
+    ui.open(saved("h3-cache-compare", steps=3))
+    assert ui.run() == "success"
+    first = assert_current(ui, COMPARE, r"stock +3 "), chart(ui)
+    ui.set_widgets("BasicScheduler", {"steps": 2})
+    assert ui.run() == "success"
+    assert_current(ui, COMPARE, r"stock +2 ")
+    assert chart(ui) != first[1]
+    undo_until(ui, "BasicScheduler", "([node]) => node.widgets[1].value === 3")
+    assert (assert_current(ui, COMPARE, r"stock +3 "), chart(ui)) == first
+
+
+@classic
+def test_a_cancel_is_said_and_a_mended_error_is_gone_and_never_copied(ui, server):
+    ui.open(saved("h3-cache-compare"))
+    ui.insert_after(CACHE, "H3TestPause")
+    ui.set_widgets(COMPARE, {"cfg": 3})
+    message = ui.run().strip()
+    assert "needs a negative" in message
+    assert assert_current(ui, COMPARE) == message
+    failure = copied(ui, COMPARE)
+    assert re.match(rf"{COMPARE} failed with ValueError\..*\n- Versions: h3-attn-chunk \d", failure)
+    assert "negative" not in failure
+
+    ui.set_widgets(COMPARE, {"cfg": 1})
+    pause(server, True)
+    ui.start()
+    assert_empty(ui, COMPARE)
+    server.request("/interrupt", {}).raise_for_status()
+    assert ui.ending() == "interrupted"
+    assert_current(ui, COMPARE, "^The run was cancelled")
+
+
+@classic
+def test_a_fresh_copy_of_a_template_shows_nothing_of_another_copy(ui):
+    """They have the same workflow id."""
+    template = saved("h3-cache")
+    ui.open(template, "changed")
+    ui.set_widgets("BasicScheduler", {"steps": 3})
+    assert ui.run() == "success"
+    assert_current(ui, CACHE)
+    ui.open(template, "fresh")
+    assert_empty(ui, CACHE)
+
+
+@classic
+def test_a_pass_keeps_its_number_names_its_sampler_and_says_if_it_was_reused(ui):
+    ui.open(saved("h3-cache"))
+    second_sampler = """first => {
+        const add = (type) => first.graph.add(LiteGraph.createNode(type, null, {pos: [0, 2000]}));
+        const [second, noise, save] = ["SamplerCustomAdvanced", "RandomNoise", "PreviewAny"].map(add);
+        for (const slot of first.inputs.keys())
+            first.getInputNode(slot).connect(first.getInputLink(slot).origin_slot, second, slot);
+        noise.connect(0, second, 0);
+        noise.widgets[1].value = "fixed";
+        second.connect(0, save, 0);
+        [first.title, second.title] = ["Opening", "<img src=x> & <b>Ending</b>"];
+    }"""
+    ui.edit("SamplerCustomAdvanced", second_sampler)
+    passes = r"^Pass 1 of 2 \(Opening #\d+\): .*Pass 2 of 2 \(<img src=x> & <b>Ending</b> #\d+{}\): "
+    assert ui.run() == "success"
+    assert_current(ui, CACHE, passes.format(""))
+    ui.edit("SamplerCustomAdvanced", "first => { first.getInputNode(0).widgets[0].value += 1000; }")
+    assert ui.run() == "success"
+    assert_current(ui, CACHE, passes.format(", not sampled again"))
+    assert "Pass 1 of 2 (SamplerCustomAdvanced #" in copied(ui, CACHE), "a title is the user's own"
+
+
+@classic
+def test_only_a_value_that_decides_a_result_is_an_edit(ui):
+    """Other packs' nodes keep a result among their values, and some do work when a prompt is made."""
+    ui.open(saved("h3-cache"))
+    edits = ui.page.evaluate(
+        """async () => {
+            const {digest} = await import("/extensions/h3-packs-summary/graph.js");
+            const [node] = app.rootGraph.findNodesByType("SaveVideo"), found = [];
+            for (const name of ["videopreview", "loras"]) {
+                const widget = node.addWidget("text", name, {on: true}, () => {});
+                widget.serializeValue = () => found.push("a prompt was made");
+                const before = digest(app.rootGraph);
+                widget.value = {on: false};
+                if (digest(app.rootGraph) !== before) found.push(name);
+            }
+            const before = digest(app.rootGraph);
+            node.disconnectInput(0);
+            return digest(app.rootGraph) === before ? found : [...found, "a wire"];
+        }"""
+    )
+    assert edits == ["loras", "a wire"]
 
 
 @classic
@@ -230,8 +316,8 @@ def test_another_packs_node_of_the_same_id_gets_no_summary(ui, server):
     assert ui.edit("H3TestPause", "node => node.widgets?.length ?? 0") == 0
 
 
-@both_kinds_of_node
-def test_summaries_outlast_an_undo_a_change_of_tabs_a_reload_and_a_reused_result(ui):
+@classic
+def test_summaries_outlast_an_undo_a_change_of_tabs_and_a_reused_result(ui):
     ui.open(saved("h3-cache"), "other")
     ui.open(saved("h3-block-cache"), "kept")
     assert ui.run() == "success"
@@ -242,11 +328,7 @@ def test_summaries_outlast_an_undo_a_change_of_tabs_a_reload_and_a_reused_result
         ui.switch_to("other")
         ui.switch_to("kept")
 
-    def reload(ui):
-        ui.reload()
-        ui.wait_for_tab("kept")
-
-    for leave in (undo, switch_tabs, reload):
+    for leave in (undo, switch_tabs):
         leave(ui)
         assert assert_current(ui, BLOCK_CACHE) == summary, leave.__name__
     assert ui.run() == "success"
@@ -255,23 +337,22 @@ def test_summaries_outlast_an_undo_a_change_of_tabs_a_reload_and_a_reused_result
 
 @classic
 def test_a_report_that_came_while_the_page_was_closed_is_there_with_its_chart(ui, server):
-    workflow = saved("h3-cache-compare")
-    ui.open(workflow, "left")
+    ui.open(saved("h3-cache-compare"), "left")
     ui.insert_after(CACHE, "H3TestPause")
+    ui.set_widgets("RandomNoise", {"control_after_generate": "randomize"})
     pause(server, True)
-    ui.start()
-    is_drafted = "id => Object.values(localStorage).some(draft => draft.includes(id) && draft.includes('H3TestPause'))"
-    ui.page.wait_for_function(is_drafted, arg=workflow["id"])
+    with ui.page.expect_response("**/h3-packs/queued"):
+        ui.start()
     ui.page.goto("about:blank")
     pause(server, False)
     server.wait_until_idle()
     ui.visit(server.url)
     ui.wait_for_tab("left")
     assert_current(ui, COMPARE, "^Picture: ")
-    wait_for_chart(ui, shown=True)
+    chart(ui)
 
 
-@both_kinds_of_node
+@classic
 def test_the_properties_panel_shows_only_inputs_and_leaves_the_box_alone(ui):
     ui.open(saved("h3-cache"))
     assert ui.run() == "success"
@@ -282,7 +363,7 @@ def test_the_properties_panel_shows_only_inputs_and_leaves_the_box_alone(ui):
     ui.page.get_by_role("button", name="Toggle properties panel").click()
     panel = ui.page.get_by_test_id("properties-panel")
     expect(panel).to_contain_text("reuse_threshold")
-    expect(panel).not_to_contain_text("text-preview")
+    expect(panel).not_to_contain_text("h3-packs-summary")
     assert ui.summary(CACHE).bounding_box()["width"] == pytest.approx(width, abs=1)
     ui.close_panel()
 
@@ -295,7 +376,7 @@ def test_details_unfold_without_becoming_an_edit_and_copy_takes_them(ui):
     assert_current(ui, COMPARE)
     box, text = ui.summary(COMPARE), text_of(ui, COMPARE)
     assert len(text.inner_text().splitlines()) == 2
-    wait_for_chart(ui, shown=True)
+    chart(ui)
     height = ui.edit(COMPARE, "node => node.serialize().size[1]")
     box.get_by_role("button", name="Details").click()
     expect(text).to_contain_text(re.compile(r"stock +2 +2 "), use_inner_text=True)
@@ -304,14 +385,13 @@ def test_details_unfold_without_becoming_an_edit_and_copy_takes_them(ui):
 
     copy = ui.summary(COMPARE).get_by_role("button", name="Copy")
     assert copy.bounding_box()["y"] >= text.bounding_box()["y"] + text.bounding_box()["height"] - 1
-    copy.dispatch_event("click")
-    report = ui.page.evaluate("navigator.clipboard.readText()")
+    report = copied(ui, COMPARE)
     assert report.startswith("Picture: ")
     assert "\n| stock | 2 | 2 |" in report
 
 
-@classic
-def test_a_summary_outlasts_folding_and_follows_the_values_on_the_subgraph_node(ui):
+@also_on_the_oldest
+def test_a_summary_in_a_subgraph_follows_the_values_on_the_subgraph_node(ui):
     """The official workflows keep the model and its sampler in a subgraph, with a seed that rolls."""
 
     def enter():
@@ -335,8 +415,11 @@ def test_a_summary_outlasts_folding_and_follows_the_values_on_the_subgraph_node(
     subgraph = ui.edit(STRICT, fold)
     assert ui.edit(subgraph, "node => node.widgets.map(widget => widget.name).sort()") == ["seed", "text"]
     enter()
-    assert assert_current(ui, STRICT, RECEIPT) == receipt
+    expect(text_of(ui, STRICT)).to_have_text(f"{EARLIER}:{receipt}")
+    seed = "app.rootGraph.nodes.find(node => node.subgraph).widgets.find(widget => widget.name === 'seed').value"
+    before = ui.page.evaluate(seed)
     assert ui.run() == "success"
+    assert ui.page.evaluate(seed) != before
     assert_current(ui, STRICT, RECEIPT)
     ui.page.evaluate("app.canvas.setGraph(app.rootGraph)")
     ui.edit(subgraph, "node => { node.widgets.find(widget => widget.name === 'text').value = 'red up low'; }")
@@ -344,28 +427,9 @@ def test_a_summary_outlasts_folding_and_follows_the_values_on_the_subgraph_node(
     expect(text_of(ui, STRICT)).to_contain_text(EARLIER)
 
 
-@classic
-def test_a_refusal_is_readable_on_its_node(ui):
-    ui.open(saved("h3-cache"))
-    ui.set_widgets(CACHE, {"start_percent": 0.9, "end_percent": 0.1})
-    message = ui.run().strip()
-    assert re.search("start_percent.*end_percent", message)
-    expect(ui.page.get_by_test_id("error-overlay")).to_contain_text("H3 Cache")
-    assert assert_current(ui, CACHE) == message
-
-
-@both_kinds_of_node
-def test_a_summary_is_text_and_never_markup(ui):
-    text = "f.<locals>.g <img src=x> & <b>co</b> `x` [a|http://127.0.0.1/]"
-    ui.open(saved("h3-cache"))
-    ui.edit(CACHE, f"node => void app.api.dispatchCustomEvent('progress_text', {{text: '{text}', nodeId: node.id}})")
-    assert assert_current(ui, CACHE) == text
-
-
-@classic
-def test_run_works_though_every_function_of_our_scripts_throws(set_up):
+def test_run_works_though_every_function_of_our_scripts_throws(pages):
     """As after an update of the front end that we have not foreseen."""
-    ui = set_up[0]
+    ui = pages("newest")
     opening = re.compile(r"^( *(?:export |async |function )*(?!if|for|catch|guarded|constructor)\w+\(.*\) \{)$", re.M)
     sabotaged = []
 

@@ -1,11 +1,13 @@
 """The server's side of the summaries: which pack serves the scripts, and what is remembered for which prompt."""
 
 import copy
+import gzip
 import importlib.util
 import itertools
 import json
 import re
 import sys
+from collections import deque
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +17,12 @@ import requests
 import websocket
 from aiohttp import web
 
-from h3_common.node import front_end, legacy
-from h3_common.node.outline import outline
-from h3_common.node.summaries import digests
+from h3_common.node import front_end, legacy, summaries
+from h3_common.node.facts import Facts, RunFacts
+from h3_common.node.receipts import ancestries
+from h3_common.node.report import Reporter
 from h3_kit import ROOT, host
-from h3_kit.server import PACKS, Server
+from h3_kit.server import PACKS
 from h3_kit.workflows.usual import Graph, Size, node
 
 GRAPH = Graph(size=Size(64, 64, 5), steps=2, packs=("h3-cache",))
@@ -57,9 +60,9 @@ def load(monkeypatch):
 def test_any_pack_alone_serves_the_scripts_and_the_routes_that_they_call(load, pack):
     folder, routes = load(pack)
     scripts = "".join(path.read_text(encoding="utf-8") for path in folder.glob("*.js"))
-    called = set(re.findall(r'api.fetchApi\("(.*?)"', scripts))
+    called = set(re.findall(r'"(/h3-packs/.*?)"', scripts))
     assert set(routes) - called == {"/h3-packs/summaries"}  # which programs may call
-    assert len(called) == scripts.count("api.fetchApi(") == len(routes) - 1
+    assert len(called) == len(routes) - 1
 
 
 @pytest.mark.parametrize("later_first", [True, False])
@@ -72,6 +75,18 @@ def test_the_pack_of_a_later_release_answers_for_all(load, later_first):
         assert sys.modules[f"{library}.node.front_end"].VERSION == front_end.VERSION + 1
 
 
+def test_a_pack_of_release_0_3_that_loaded_first_keeps_what_it_writes_to_and_loses_the_scripts(load):
+    server = host.prompt_server()
+    answers = dict.fromkeys(["/h3-packs/summaries", "/h3-packs/open-graph", "/h3-packs/originals"])
+    server.h3_packs = {"version": 3, "answers": answers, "summaries": deque(), "originals": {}}
+    folder, routes = load(PACKS[0])
+    assert (folder / "graph.js").is_file()
+    assert routes == ["/h3-packs/queued", "/h3-packs/shown"]  # the host refuses a route that is added twice
+    assert answers["/h3-packs/summaries"](["x"])["x"]["format"] == 1
+    del server.h3_packs
+    assert front_end.shared(server).keys() >= {"version", "answers", "summaries", "originals"}  # if it loads later
+
+
 def test_the_saved_nodes_of_an_original_pack_are_left_alone_where_it_is_installed(monkeypatch):
     known, server = host.load_nodes(ROOT / "packages" / "h3-cache"), host.prompt_server()
     assert legacy.answer(server, None)["MiniMaxH3Cache"]["spellings"] == {"resuse_threshold": "reuse_threshold"}
@@ -79,9 +94,12 @@ def test_the_saved_nodes_of_an_original_pack_are_left_alone_where_it_is_installe
     assert "MiniMaxH3Cache" not in legacy.answer(server, None)
 
 
+def receipt(comfyui, outcome):
+    return comfyui.request("/api/h3-packs/summaries", [outcome.prompt_id]).json()[outcome.prompt_id]
+
+
 def remembered(comfyui, outcome):
-    answer = comfyui.request("/api/h3-packs/summaries", [outcome.prompt_id]).json()[outcome.prompt_id]
-    return {node_id: output["text"][0] for node_id, output in answer["outputs"].items()}
+    return {node_id: output["text"][0] for node_id, output in receipt(comfyui, outcome)["outputs"].items()}
 
 
 def unmetered(**changes):
@@ -126,23 +144,105 @@ def test_a_node_that_serves_one_sampler_keeps_its_summary_when_another_ignores_i
 
 
 def test_a_node_before_two_samplers_reports_both_passes_also_when_one_is_reused(comfyui):
-    prompt = unmetered(steps=20)
+    prompt = unmetered(steps=4)
     prompt["sigmas 2"] = node("BasicScheduler", **prompt["sigmas"]["inputs"] | {"steps": 2, "denoise": 0.3})
     second = prompt["sample"]["inputs"] | {"sigmas": ["sigmas 2", 0], "latent_image": ["sample", 0]}
     prompt["sample 2"] = node("SamplerCustomAdvanced", **second)
     prompt["latent"]["inputs"]["latent"] = ["sample 2", 0]
-    text = comfyui.run(prompt).texts["h3-cache"]
-    first, _, last = text.partition("\nPass 2 of 2: ")
-    assert re.match(r"Pass 1 of 2: Skipped \d+ of 20 steps", first)
-    assert last.startswith("No step was skipped")
-    assert "clip is unchanged" not in text
+    outcome = comfyui.run(prompt)
+    labels = ["Pass 1 of 2 (SamplerCustomAdvanced #sample{})", "Pass 2 of 2 (SamplerCustomAdvanced #sample 2)"]
+    assert re.findall(r"^Pass .*?\)", outcome.texts["h3-cache"], re.M) == [label.format("") for label in labels]
+    first, second = receipt(comfyui, outcome)["outputs"]["h3-cache"]["facts"]
+    assert first.items() >= {"sampler": "sample", "steps": 4, "outcome": "finished", "reused": False}.items()
+    assert second.items() >= {"sampler": "sample 2", "steps": 2}.items()
+    assert first["seconds"] > 0
 
     prompt["sigmas 2"]["inputs"]["steps"] = 3
     again = comfyui.run(prompt)
     assert "sample" in again.reused
     assert again.texts == remembered(comfyui, again)
-    assert again.texts["h3-cache"].startswith(f"{first}\nPass 2 of 2: ")
-    assert again.texts["h3-cache"] != text
+    assert again.texts["h3-cache"].startswith(labels[0].format(", not sampled again"))
+    kept, new = receipt(comfyui, again)["outputs"]["h3-cache"]["facts"]
+    assert (kept, new["steps"], new["reused"]) == (first | {"reused": True}, 3, False)
+
+
+@pytest.mark.parametrize(("kind", "ending"), [("stall", "cancelled"), ("error", "failed")])
+def test_a_receipt_says_how_its_prompt_and_its_run_ended(comfyui, kind, ending):
+    prompt = unmetered()
+    prompt["fault"] = node("H3TestFault", guider=["guider", 0], block=1, kind=kind)
+    prompt["sample"]["inputs"]["guider"] = ["fault", 0]
+    answer = receipt(comfyui, comfyui.attempt(prompt, lambda _, total: total or comfyui.request("/interrupt", {})))
+    ((text,), (facts,)) = (answer["outputs"]["h3-cache"][key] for key in ("text", "facts"))
+    assert answer["outcome"] == facts["outcome"] == ending
+    assert re.match(rf"The run (was )?{ending}\.", text)
+    assert "a kernel failed" not in json.dumps(answer)
+
+
+def test_the_manuals_example_has_the_keys_of_a_real_receipt_and_explains_every_fact(comfyui):
+    manual = (ROOT / "docs/receipts.md").read_text(encoding="utf-8")
+    (example,) = json.loads(re.search(r"```json\n(.*?)```", manual, re.S)[1]).values()
+    real = receipt(comfyui, comfyui.run(unmetered(steps=20)))
+    assert (example.keys(), example["format"]) == (real.keys(), real["format"])
+    ((shown,),) = (output["facts"] for output in example["outputs"].values())
+    assert shown.keys() <= real["outputs"]["h3-cache"]["facts"][0].keys()
+    assert [key for key in (*Facts.__annotations__, *RunFacts.__annotations__) if f"`{key}`" not in manual] == []
+
+
+class TestABatch:
+    """On the host's own queue and history, with nodes that report and sample nothing."""
+
+    @pytest.fixture
+    def server(self, monkeypatch):
+        server = host.prompt_server()
+        import execution
+
+        monkeypatch.setattr(server, "prompt_queue", execution.PromptQueue(server))
+        monkeypatch.setattr(server, "client_id", None)
+        monkeypatch.delattr(server, "h3_packs_receipts", raising=False)
+        return server
+
+    def execute(self, server, prompt_id, seeds, says, reused=()):
+        """A chain of samplers, numbered from 0. A pack says the same in each that is not `reused`."""
+        from comfy_execution.utils import CurrentNodeContext
+
+        queue = server.prompt_queue
+        prompt = {str(index): node("Sampler", seed=seed, after=[str(index - 1), 0]) for index, seed in enumerate(seeds)}
+        queue.put((0, prompt_id, prompt, {"create_time": next(SEEDS)}, [], {}))
+        _, task = queue.get()
+        for sampler in [sampler for sampler in prompt if sampler not in reused]:
+            with CurrentNodeContext(prompt_id, sampler), summaries.one_pass(1):
+                for node_id in "abcd":
+                    Reporter("A node", node_id).show("first", Facts(evaluations=float("nan")))
+                    Reporter("A node", node_id).show(says, Facts(mode=says, evaluations=float("nan")))
+        queue.task_done(task, {}, queue.ExecutionStatus("success", True, [("execution_cached", {"nodes": reused})]))
+
+    def modes(self, server, prompt_id):
+        answer = json.loads(json.dumps(summaries.answer(server, [prompt_id]), allow_nan=False))
+        return [facts["mode"] for facts in answer[prompt_id]["outputs"]["a"]["facts"]]
+
+    def test_each_of_a_hundred_prompts_keeps_its_four_passes(self, server):
+        ids = [str(number) for number in range(100)]
+        for prompt_id in ids:
+            self.execute(server, prompt_id, [prompt_id] * 4, prompt_id)
+        assert [self.modes(server, prompt_id) for prompt_id in ids] == [[prompt_id] * 4 for prompt_id in ids]
+
+    def test_a_reused_pass_outlasts_its_first_prompt_and_is_not_replaced_by_a_later_one(self, server):
+        self.execute(server, "first", [1, 1], "early")
+        self.execute(server, "all reused", [1, 1], "", reused=["0", "1"])
+        self.execute(server, "half reused", [1, 2], "new", reused=["0"])
+        server.prompt_queue.delete_history_item("first")
+        self.execute(server, "sampled again", [1, 1], "late")
+        assert self.modes(server, "all reused") == ["early", "early"]
+        assert self.modes(server, "half reused") == ["early", "new"]
+        gone = summaries.answer(server, ["first"])["first"]
+        assert (gone["state"], gone["outputs"]) == ("unknown", {})
+        assert "history does not have this prompt" in gone["note"]
+        assert len(server.h3_packs_receipts["receipts"]) == 3
+
+    def test_an_id_that_is_used_twice_has_the_later_receipt(self, server):
+        self.execute(server, "same", [1], "early")
+        self.execute(server, "same", [2], "late")
+        assert self.modes(server, "same") == ["late"]
 
 
 def test_each_run_of_a_node_that_samples_several_times_is_a_pass_however_often_a_pack_speaks_in_it(comfyui):
@@ -170,102 +270,29 @@ def test_a_prompt_without_a_client_sends_its_summary_to_no_browser(comfyui):
     assert "h3-cache" in comfyui.request("/h3-packs/summaries", [prompt_id]).json()[prompt_id]["outputs"]
 
 
-def test_a_workflow_that_a_program_attaches_is_not_taken_for_the_graph_that_ran(comfyui, monkeypatch):
-    """The program also goes on getting its summaries as texts."""
-    prompt, request = unmetered(), Server.request
-    workflow = {"nodes": [{"id": "h3-cache", "type": "H3PacksCache"}], "links": []}
-    for source, expected in (("a script", set()), ("comfyui-frontend", {"h3-cache"})):
-        extra = {"extra_data": {"extra_pnginfo": {"workflow": workflow}, "comfy_usage_source": source}}
-        with monkeypatch.context() as patch:
-            patch.setattr(Server, "request", lambda self, path, body, extra=extra: request(self, path, body | extra))
-            assert set(comfyui.run(prompt).texts) == {"h3-cache"} - expected
-        assert set(comfyui.request("/h3-packs/open-graph", workflow).json()["summaries"]) == expected
-
-
-def test_a_prompt_that_the_server_does_not_know_and_a_wrong_request(comfyui):
-    assert comfyui.request("/h3-packs/summaries", ["x"]).json() == {"x": {"state": "unknown", "outputs": {}}}
-    for body in ({"x": 1}, [1], "x"):
-        refused = comfyui.request("/h3-packs/summaries", body)
-        assert (refused.status_code, refused.json()) == (400, {"error": "Send a JSON list of prompt ids."})
-
-
-SELF_HOLDING = {"id": "loop", "inputs": [], "links": [], "nodes": [{"id": 1, "type": "loop"}]}
-WIRED = [{"id": 1, "type": 5}, {"id": 2, "type": "a", "inputs": [{"name": "a", "link": 1}]}]
-# A subgraph that hands its input on, wired to itself.
-HANDS_ON = {"id": "on", "inputs": [{"name": "a"}], "nodes": [], "links": [[1, -10, 0, -20, 0]]}
-CIRCLE = {
-    "nodes": [WIRED[1] | {"id": 1, "type": "on"}, WIRED[1]],
-    "links": [[1, 1, 0, 1, 0]],
-    "definitions": {"subgraphs": [HANDS_ON]},
-}
-MANY_INPUTS = {"id": 1, "type": "a", "inputs": [{"name": "a"}] * 200_000}
 BAD_REQUESTS = {
-    "cut short": ("summaries", b'["x"', "utf-8", "cannot be read"),
-    "too deep": ("summaries", b"[" * 100_000, "utf-8", "cannot be read"),
-    "wrong bytes": ("summaries", b'["\xff"]', "utf-8", "cannot be read"),
-    "unknown charset": ("summaries", b'["x"]', "no-such", "cannot be read"),
-    "too many ids": ("summaries", list(map(str, range(200_000))), "utf-8", "at most 1,000"),
-    "huge": ("open-graph", b" " * 17 * 2**20, "utf-8", "at most 16 MiB"),
-    "no body": ("open-graph", b"", "utf-8", "as the front end saves it"),
-    "no workflow": ("open-graph", {"nodes": [3], "links": []}, "utf-8", "as the front end saves it"),
-    "short link": ("open-graph", {"nodes": [], "links": [[1]]}, "utf-8", "as the front end saves it"),
-    "wrong type": ("open-graph", {"nodes": WIRED, "links": [[1, 1, 0, 2, 0]]}, "utf-8", "as the front end saves it"),
-    "endless": ("open-graph", SELF_HOLDING | {"definitions": {"subgraphs": [SELF_HOLDING]}}, "utf-8", "more than"),
-    "circle": ("open-graph", CIRCLE, "utf-8", "more than"),
-    "many inputs": ("open-graph", {"nodes": [MANY_INPUTS], "links": []}, "utf-8", "more than"),
+    "cut short": ("summaries", b'["x"', {}, "cannot be read"),
+    "too deep": ("summaries", b"[" * 100_000, {}, "cannot be read"),
+    "wrong bytes": ("summaries", b'["\xff"]', {}, "cannot be read"),
+    "unknown charset": ("summaries", b'["x"]', {"Content-Type": "application/json; charset=no-such"}, "cannot be read"),
+    "no list": ("summaries", {"x": 1}, {}, "Send a JSON list of prompt ids."),
+    "no ids": ("summaries", [1], {}, "Send a JSON list of prompt ids."),
+    "too many ids": ("summaries", list(map(str, range(1001))), {}, "at most 1,000"),
+    "huge": ("summaries", b" " * 2 * 2**20, {}, "at most 1 MiB"),
+    "huge once unpacked": ("summaries", gzip.compress(b" " * 2**22), {"Content-Encoding": "gzip"}, "at most 1 MiB"),
+    "no body": ("shown", b"", {}, "graph and earlier"),
+    "wrong count": ("queued", {"client": "a", "graph": "b", "count": "1"}, {}, "count"),
 }
 
 
-@pytest.mark.parametrize(("route", "body", "charset", "cause"), BAD_REQUESTS.values(), ids=BAD_REQUESTS)
-def test_a_bad_request_is_refused_with_its_cause(comfyui, route, body, charset, cause):
+@pytest.mark.parametrize(("route", "body", "headers", "cause"), BAD_REQUESTS.values(), ids=BAD_REQUESTS)
+def test_a_bad_request_is_refused_with_its_cause(comfyui, route, body, headers, cause):
     with requests.Session() as session:
         session.trust_env = False  # a proxy cannot reach our port
-        headers = {"Content-Type": f"application/json; charset={charset}"}
         body = body if isinstance(body, bytes) else json.dumps(body)
         refused = session.post(f"{comfyui.url}/h3-packs/{route}", body, headers=headers, timeout=60)
     assert refused.status_code == 400
     assert cause in refused.json()["error"]
-
-
-@pytest.mark.parametrize(
-    ("node_type", "change", "is_edit"),
-    [
-        ("H3PacksCache", {"pos": [9, 9], "size": [9, 9], "title": "mine", "flags": {"collapsed": True}}, False),
-        ("MarkdownNote", {"widgets_values": ["another note"]}, False),
-        ("SaveVideo", {"widgets_values": {"preview": "the last clip.mp4"}}, False),
-        ("RandomNoise", {"widgets_values": [2, "fixed"]}, True),
-        ("H3PacksCache", {"mode": 4}, True),
-        ("H3PacksCache", {"inputs": []}, True),
-    ],
-    ids=str,
-)
-def test_what_makes_a_graph_another_one(node_type, change, is_edit):
-    saved = json.loads((Path(__file__).parent / "fixtures/frozen/0.1.0/h3-cache.json").read_bytes())
-    changed = copy.deepcopy(saved)
-    next(entry for entry in changed["nodes"] if entry["type"] == node_type).update(change)
-    assert outline(saved).is_same_graph(outline(changed)) != is_edit
-
-
-@pytest.mark.parametrize(
-    ("node_type", "ran", "shown", "is_edit"),
-    [
-        ("Seed (rgthree)", [81, "", ""], [-1, "", ""], False),
-        ("Seed (rgthree)", [81, "", ""], [82, "", ""], True),
-        ("CLIPSetLastLayer", [-2], [-1], True),
-        ("ShowText|pysssss", [["a prompt"]], ["a prompt"], False),
-        ("VHS_LoadVideo", {"video": "a", "videopreview": {}}, {"video": "a", "videopreview": {"paused": True}}, False),
-        ("VHS_LoadVideo", {"video": "a", "videopreview": {}}, {"video": "b", "videopreview": {}}, True),
-        ("PrimitiveNode", ["a.png", "increment-wrap"], ["b.png", "increment-wrap"], False),
-        ("KSampler", [1, "randomize", 20], [2, "randomize", 19], True),
-    ],
-    ids=str,
-)
-def test_a_value_that_a_node_changes_by_itself_is_no_edit(node_type, ran, shown, is_edit):
-    def feeding(values):
-        nodes = [{"id": 1, "type": node_type, "widgets_values": values}, WIRED[1]]
-        return outline({"nodes": nodes, "links": [[1, 1, 0, 2, 0]]})
-
-    assert feeding(ran).is_same_graph(feeding(shown)) != is_edit
 
 
 def test_a_digest_changes_with_all_that_leads_to_its_node_and_nothing_else():
@@ -274,6 +301,6 @@ def test_a_digest_changes_with_all_that_leads_to_its_node_and_nothing_else():
     changed = copy.deepcopy(chain)
     changed["5"]["inputs"]["seed"] = 1
     changed["2"]["_meta"] = {"title": "a title is not an input"}
-    before, after = (digests(prompt, [str(length - 1)]) for prompt in (chain, changed))
+    before, after = (ancestries(prompt, [str(length - 1)]) for prompt in (chain, changed))
     assert len(before) == length
     assert {key for key in before if before[key] == after[key]} == set("01234")

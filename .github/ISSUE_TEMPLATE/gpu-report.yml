@@ -9,7 +9,7 @@ body:
         2. Wire the model to `stock_model`, and the same model through the patch to `patched_model`: H3 Cache,
            H3 Strict Attention, H3 Low VRAM, H3 Fit, or several.
         3. Run, and press **Copy** on H3 Cache Compare. The report holds no file path and no prompt.
-           If the run failed, you get the error instead. That may name a file, so read it before you paste it.
+           If the run failed, you get the kind of error and your versions instead.
   - type: textarea
     id: report
     attributes:

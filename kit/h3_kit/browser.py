@@ -1,13 +1,27 @@
 """Drive ComfyUI's own front end in Chromium."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
-from playwright.sync_api import ConsoleMessage, Error, Locator, Page, ViewportSize, sync_playwright
+from playwright.sync_api import (
+    Browser,
+    ConsoleMessage,
+    Error,
+    Locator,
+    Page,
+    Response,
+    Route,
+    ViewportSize,
+    sync_playwright,
+)
 
 from .server import Server
 
@@ -20,6 +34,7 @@ _SETTINGS = {
     "Comfy.Graph.CanvasInfo": False,
     "Comfy.VueNodes.Enabled": False,
     "Comfy.Workflow.Persist": False,
+    "LiteGraph.Canvas.MaximumFps": 15,  # every frame is drawn by the CPU
 }
 WINDOW: ViewportSize = {"width": 1366, "height": 768}  # a small laptop's, on which everything must still be readable
 _LISTEN = """() => {
@@ -32,16 +47,21 @@ _LISTEN = """() => {
 }"""
 _TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 _SETTLED = """() => app.rootGraph.nodes.every(node => {
-    const summary = node.widgets?.find(widget => widget.type === "h3-packs-summary");
+    const box = node.widgets?.find(widget => widget.type === "h3-packs-summary")?.element;
+    if (box) return box.querySelector("pre").textContent && box.querySelector("img").complete;
     const drawn = LiteGraph.vueNodesMode
         ? document.querySelector(`[data-node-id="${node.id}"] :is(img[src*="/view?"], video)`)
         : node.imgs ?? node.videoContainer;
-    return (!summary || summary.value) && (drawn || !app.nodeOutputs[node.id]?.images?.length);
+    return drawn || !app.nodeOutputs[node.id]?.images?.length;
 })"""
 
 
 def chromium() -> str | None:
     return next(filter(None, map(shutil.which, _NAMES)), None)
+
+
+def _is_queueing(response: Response) -> bool:
+    return response.request.method == "POST" and response.url.endswith("/api/prompt")
 
 
 @dataclass(frozen=True)
@@ -107,6 +127,11 @@ class FrontEnd:
             }"""
         )
 
+    def clear(self) -> None:
+        """Leave one empty tab, which costs nothing to draw."""
+        self.open({"version": 0.4, "last_node_id": 0, "last_link_id": 0, "nodes": [], "links": []})
+        self.close_other_tabs()
+
     def edit(self, node_type: str, script: str) -> Any:
         """Call the JavaScript function `script` on the first node of that type, as one step that can be undone."""
         return self.page.evaluate(
@@ -127,7 +152,7 @@ class FrontEnd:
 
     def await_summaries(self) -> None:
         """Have the page ask the server for its summaries once more, and wait until it has shown them."""
-        with self.page.expect_request("**/h3-packs/open-graph") as asked:
+        with self.page.expect_request("**/h3-packs/shown") as asked:
             self.page.evaluate("app.api.dispatchCustomEvent('h3-packs.summary', {})")
         if (answer := asked.value.response()) is not None:
             answer.finished()
@@ -202,7 +227,7 @@ class FrontEnd:
     def start(self) -> str | None:
         """Press Run, and wait only until the server has begun. Returns its answer if it refuses."""
         self.page.evaluate(_LISTEN)
-        with self.page.expect_response("**/api/prompt") as queued:
+        with self.page.expect_response(_is_queueing) as queued:
             self.page.get_by_test_id("queue-button").click()
         if not queued.value.ok or queued.value.json()["node_errors"]:
             return queued.value.text()
@@ -228,21 +253,42 @@ class FrontEnd:
 
 
 @contextmanager
-def front_end(server: Server, pixel_ratio: float = 1) -> Iterator[FrontEnd]:
-    """A blank page that can reach `server` and nothing else."""
-    server.request("/settings", _SETTINGS).raise_for_status()
+def launched() -> Iterator[Browser]:
     with sync_playwright() as playwright:
-        # The route below does not see what the browser fetches for itself, so no name resolves either.
+        # A page's routes do not see what the browser fetches for itself, so no name resolves either.
         flags = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu"]
-        browser = playwright.chromium.launch(executable_path=chromium(), args=flags)
-        page = browser.new_page(
-            viewport=WINDOW,
-            device_scale_factor=pixel_ratio,
-            locale="en-US",
-            reduced_motion="reduce",
-            permissions=["clipboard-read", "clipboard-write"],
-        )
-        page.set_default_timeout(90_000)
-        page.on("dialog", lambda dialog: dialog.accept())  # the question whether to leave unsaved workflows
-        page.route(lambda url: not url.startswith(f"{server.url}/"), lambda route: route.abort())
-        yield FrontEnd(page)
+        yield playwright.chromium.launch(executable_path=chromium(), args=flags)
+
+
+def new_page(browser: Browser, server: Server, pixel_ratio: float = 1, files: Path | None = None) -> FrontEnd:
+    """A blank page that can reach `server` and nothing else. `files` is another front end than the server's own."""
+    server.request("/settings", _SETTINGS).raise_for_status()
+    page = browser.new_page(
+        viewport=WINDOW,
+        device_scale_factor=pixel_ratio,
+        locale="en-US",
+        reduced_motion="reduce",
+        permissions=["clipboard-read", "clipboard-write"],
+    )
+    page.set_default_timeout(90_000)
+    page.on("dialog", lambda dialog: dialog.accept())  # the question whether to leave unsaved workflows
+    page.route(re.compile(f"^(?!{re.escape(server.url)}/)"), lambda route: route.abort())
+    if files is not None:
+        # Chromium cannot tell that such a page is local, and would keep it from the server's websocket.
+        page.context.grant_permissions(["local-network-access"])
+        page.route(re.compile(f"^{re.escape(server.url)}/(?!api/)"), partial(_serve_from, files))
+    return FrontEnd(page)
+
+
+@contextmanager
+def front_end(server: Server, pixel_ratio: float = 1) -> Iterator[FrontEnd]:
+    with launched() as browser:
+        yield new_page(browser, server, pixel_ratio)
+
+
+def _serve_from(files: Path, route: Route) -> None:
+    file = files / (unquote(urlsplit(route.request.url).path).lstrip("/") or "index.html")
+    if file.is_file():
+        route.fulfill(path=file)
+    else:
+        route.fallback()

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 from comfy_execution.utils import CurrentNodeContext
 
-from h3_common.node.front_end import shared
+from h3_common.host.server import Job as Prompt
+from h3_common.node.receipts import receipt_of
 from h3_kit import ROOT, host, raylight
 from h3_kit.sampling import Job, Shape, sample, sample_counted
 
@@ -103,14 +104,13 @@ def test_no_clone_keeps_the_weights_that_a_worker_drops_as_it_begins_to_sample(m
 def test_the_clip_is_that_of_one_process_and_the_summary_reaches_the_node(
     actors, node, with_cache, run, model, cached, monkeypatch
 ):
-    kept = shared(host.prompt_server())["summaries"]
-    kept.clear()
+    kept = receipt_of(host.prompt_server(), Prompt("a prompt", "unknown"))["own"]
     monkeypatch.setattr(node, "hidden", SimpleNamespace(unique_id="7"))
     wired = with_cache(actors)
     with CurrentNodeContext("a prompt", "sampler"):
         results = run(wired)
     (summary,) = awaited(kept, 1)
-    assert (summary["prompt"], summary["node"], summary["during"]) == ("a prompt", "7", "sampler")
+    assert (summary["node"], summary["during"]) == ("7", "sampler")
     clip, evaluations = sample_counted(cached(model), JOB)
     assert evaluations < JOB.steps
     assert all(result.clip.equals(clip) and result.evaluations == evaluations for result in results)

@@ -1,14 +1,23 @@
 """The running server, if there is one: its routes, its scripts and its prompts."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Prompt = dict[str, dict[str, Any]]  # a workflow in API format: its nodes by id
+State = Literal["queued", "running", "ended", "unknown"]
 
-_MOST_MIB = 16  # of a request, which the whole server waits for while it is parsed
+_MOST_MIB = 1  # of a request once it is decompressed. The whole server waits while it is parsed.
+
+
+class Stop(NamedTuple):
+    """Where a prompt failed, or was cancelled."""
+
+    node: str
+    error_class: str | None = None  # None for a cancel
+    message: str = ""  # it may hold a path, or a user's words
 
 
 @dataclass(frozen=True)
@@ -16,16 +25,19 @@ class Job:
     """A prompt, as the server's queue and history know it."""
 
     id: str
-    state: Literal["queued", "running", "ended", "unknown"]
+    state: State
     prompt: Prompt = field(default_factory=dict)
-    workflow: Any = None  # the graph as it was in the browser, if a browser queued it
+    queued_at: int = 0  # in milliseconds
+    browser: str | None = None  # its client id, if ComfyUI's own front end queued the prompt
     # Known once it has ended:
     reused: list[str] = field(default_factory=list)  # the nodes whose results the server still had
     outputs: dict[str, dict[str, Any]] = field(default_factory=dict)  # what each node showed
-    errors: dict[str, str] = field(default_factory=dict)  # the message of the node that failed
+    stop: Stop | None = None
 
-    def __hash__(self) -> int:
-        return hash(self.id)
+    @property
+    def key(self) -> tuple[str, int]:
+        """The id alone is not enough, because a program may choose the same one twice."""
+        return self.id, self.queued_at
 
 
 def prompt_server() -> Any | None:
@@ -48,10 +60,10 @@ def add_route(server: Any, method: Literal["GET", "POST"], path: str, answer: Ca
     from aiohttp import web
 
     async def handle(request: web.Request) -> web.Response:
-        if (request.content_length or 0) > _MOST_MIB * 2**20:
-            return web.json_response({"error": f"The request is too large. Send at most {_MOST_MIB} MiB."}, status=400)
         try:
-            body = await request.json() if request.can_read_body else None
+            body = await request.clone(client_max_size=_MOST_MIB * 2**20).json() if request.can_read_body else None
+        except web.HTTPRequestEntityTooLarge:
+            return web.json_response({"error": f"The request is too large. Send at most {_MOST_MIB} MiB."}, status=400)
         except (ValueError, LookupError, RecursionError, web.RequestPayloadError):  # LookupError: an unknown charset
             return web.json_response({"error": "The request cannot be read. Send JSON, in UTF-8."}, status=400)
         try:
@@ -78,38 +90,38 @@ def is_cancel(error: BaseException) -> bool:
 
 
 def job(server: Any, prompt_id: str) -> Job:
-    queue = server.prompt_queue
-    running, waiting = queue.get_current_queue_volatile()
-    for item in running:
+    # The queue first, so that a prompt which ends meanwhile is found in the history.
+    for item, state in _queue(server):
         if item[1] == prompt_id:
-            return _running(item)
-    if any(item[1] == prompt_id for item in waiting):
-        return Job(prompt_id, "queued")
+            return _job(item, state)
     # Without a function of ours, the host would copy the whole workflow.
-    return queue.get_history(prompt_id, map_function=_ended).get(prompt_id, Job(prompt_id, "unknown"))
+    return server.prompt_queue.get_history(prompt_id, map_function=_ended).get(prompt_id, Job(prompt_id, "unknown"))
 
 
-def recent_jobs(server: Any, count: int) -> list[Job]:
-    """The last prompts that have ended, oldest first, and then the one that is running."""
-    running, _ = server.prompt_queue.get_current_queue_volatile()
-    ended = server.prompt_queue.get_history(max_items=count, map_function=_ended)
-    return [*ended.values(), *(_running(item) for item in running if item[1] not in ended)]
+def jobs(server: Any, most_ended: int | None = None) -> list[Job]:
+    """The prompts of the history, oldest first, and then those of the queue."""
+    unfinished = [_job(item, state) for item, state in _queue(server)]
+    ended = server.prompt_queue.get_history(max_items=most_ended, map_function=_ended)
+    return [*ended.values(), *(each for each in unfinished if each.id not in ended or ended[each.id].key != each.key)]
 
 
-def _running(item: tuple[Any, ...]) -> Job:
+def _queue(server: Any) -> Iterator[tuple[tuple[Any, ...], State]]:
+    running, waiting = server.prompt_queue.get_current_queue_volatile()
+    yield from ((item, "running") for item in running)
+    yield from ((item, "queued") for item in waiting)
+
+
+def _job(item: tuple[Any, ...], state: State, **ending: Any) -> Job:
     _, prompt_id, prompt, extra, *_ = item
-    # A program may attach a workflow too, but it changes the prompt without it.
-    saved = extra.get("extra_pnginfo") if extra.get("comfy_usage_source") == "comfyui-frontend" else None
-    return Job(prompt_id, "running", prompt, saved.get("workflow") if isinstance(saved, dict) else None)
+    browser = extra.get("client_id") if extra.get("comfy_usage_source") == "comfyui-frontend" else None
+    return Job(prompt_id, state, prompt, extra.get("create_time", 0), browser, **ending)
 
 
 def _ended(entry: dict[str, Any]) -> Job:
-    messages = dict((entry["status"] or {}).get("messages", ()))
-    error = messages.get("execution_error")
-    return replace(
-        _running(entry["prompt"]),
-        state="ended",
-        reused=messages.get("execution_cached", {}).get("nodes", []),
-        outputs=entry["outputs"],
-        errors={error["node_id"]: error["exception_message"].strip()} if error else {},
-    )
+    messages, stop = dict((entry["status"] or {}).get("messages", ())), None
+    if error := messages.get("execution_error"):
+        stop = Stop(error["node_id"], error["exception_type"].rpartition(".")[2], error["exception_message"].strip())
+    elif cancel := messages.get("execution_interrupted"):
+        stop = Stop(cancel["node_id"])
+    reused = messages.get("execution_cached", {}).get("nodes", [])
+    return _job(entry["prompt"], "ended", reused=reused, outputs=entry["outputs"], stop=stop)

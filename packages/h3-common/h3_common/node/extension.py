@@ -5,11 +5,12 @@ from typing import Any
 
 from .. import host
 from ..host.nodes import ComfyExtension
-from . import front_end, legacy, open_graph, summaries
+from . import front_end, legacy, shown, summaries
 
 ROUTES = [
     front_end.Route("POST", "/h3-packs/summaries", summaries.answer),
-    front_end.Route("POST", "/h3-packs/open-graph", open_graph.answer),
+    front_end.Route("POST", "/h3-packs/queued", shown.note_graph),
+    front_end.Route("POST", "/h3-packs/shown", shown.answer),
     front_end.Route("GET", "/h3-packs/originals", legacy.answer),
 ]
 

@@ -22,10 +22,11 @@ class Facts(TypedDict, total=False):
     kept_bytes: int  # on disk
     unfinished_seeds: list[int]  # of other runs that could go on from disk
     stood_down: str  # why the node did not do its job, in words
+    ignored: bool  # a later node of the same pack took this one's place
 
 
 class RunFacts(TypedDict):
-    """What the library knows of every sampling run."""
+    """What the library knows of every sampling run. It is filled in as the run goes on."""
 
     steps: int | None  # None where the sampler runs in another process
     seconds: float | None  # None until the run has ended. Loading the weights counts.

@@ -9,10 +9,9 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from .. import host
 
 # It rises with each release that changes the scripts or their routes, because the newest of the installed packs serves
-# them for all. Packs of release 0.1.0 serve theirs under the same name, and only if it is not taken.
+# them for all.
 VERSION = 4
 _SCRIPTS = "h3-packs-summary"
-_MOST_SUMMARIES = 1000  # a few hundred bytes each
 
 
 class Shared(TypedDict):
@@ -20,8 +19,8 @@ class Shared(TypedDict):
 
     version: int  # of the pack that serves the scripts
     answers: dict[str, Callable[[Any], Any]]  # by route
-    summaries: deque[dict[str, str]]  # oldest first, as `summaries.py` describes them
     originals: dict[str, dict[str, Any]]  # by node id, as `legacy.py` describes them
+    summaries: deque[Any]  # not read. Without it, a pack of release 0.2 or 0.3 would fail at the end of a run.
 
 
 class Route(NamedTuple):
@@ -31,7 +30,7 @@ class Route(NamedTuple):
 
 
 def shared(server: Any) -> Shared:
-    first = Shared(version=0, answers={}, summaries=deque(maxlen=_MOST_SUMMARIES), originals={})
+    first = Shared(version=0, answers={}, originals={}, summaries=deque(maxlen=1))
     return vars(server).setdefault("h3_packs", first)
 
 

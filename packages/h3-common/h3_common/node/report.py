@@ -30,11 +30,12 @@ class Reporter:
         """Put `text` on the node, and in the log. It replaces what the node said in the same sampling run.
 
         The first two lines say in plain words what happened and what to do. The front end folds the others away.
-        Programs get `facts` beside the text, so build the text from the same values.
+        Programs get `facts` beside the text, so build the text from the same values. People paste the text in public,
+        so it holds no path, no prompt and no exception's message.
         """
         log.info("[%s] %s", self.title, text, extra={"facts": facts or Facts()})
         if self.node_id is not None:
-            summaries.send(self.node_id, text, facts=facts)
+            summaries.send(self.node_id, text, facts or Facts())
 
     def show_ignored(self, later_title: str) -> None:
         """Say that a later node has taken this one's place, unless this one served another sampler of the prompt."""
@@ -42,7 +43,7 @@ class Reporter:
             f"This node was ignored: a later {later_title} node on the same model takes its place.\n"
             "Remove or bypass one of the two."
         )
-        if self.node_id is not None and summaries.send(self.node_id, text, "ignored") == text:
+        if self.node_id is not None and summaries.send(self.node_id, text, Facts(ignored=True)) == text:
             self.info(text)
 
 

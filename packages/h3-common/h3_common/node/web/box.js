@@ -1,5 +1,6 @@
-// The box on a node that shows its summary: two lines, details that unfold, and a button that copies the whole text.
+// The box on a node that shows its summary: two lines, details that unfold, a chart, and a button that copies the text.
 // The front end's own box shows three lines, breaks words and drops what looks like a tag.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { DETAIL_FONT, draw, element, HEADLINE_FONT, LINE_HEIGHT, parse, wrappedCount } from "./lines.js";
 import { pushDown, roomFor } from "./room.js";
@@ -8,9 +9,10 @@ import { pushDown, roomFor } from "./room.js";
 const TYPE = "h3-packs-summary";
 const WAITING = "The summary appears here after a run.";
 const EARLIER = "From an earlier run:";
+const NOTHING = { text: "", copy: "", images: [], current: true };
 // The least is kept free from the start, so that a usual summary does not grow its node. More than the most scroll.
 const [LEAST_LINES, MOST_LINES] = [5, 30];
-const [FIRST_WIDTH, WIDGET_MARGIN, PADDING, INDENT, BUTTONS] = [400, 10, 6, 12, 20]; // pixels
+const [FIRST_WIDTH, WIDGET_MARGIN, PADDING, INDENT, BUTTONS, CHART] = [400, 10, 6, 12, 20, 220]; // pixels
 
 export const STYLE = `
 .${TYPE} { display: flex; flex-direction: column; height: 100%; border-radius: 6px; overflow: hidden;
@@ -26,6 +28,9 @@ export const STYLE = `
 .${TYPE} .h3-packs-headline + .h3-packs-headline { opacity: 0.8; }
 .${TYPE} .h3-packs-mark { color: #e69f00; font-style: italic; }
 .${TYPE} .h3-packs-mark ~ div[class] { opacity: 0.55; }
+.${TYPE} a { flex: 1000 0 ${CHART}px; position: relative; }
+.${TYPE} img { position: absolute; width: 100%; height: 100%; object-fit: contain; }
+.${TYPE} pre:has(.h3-packs-mark) + a { opacity: 0.4; }
 .${TYPE} footer { flex: 0 0 ${BUTTONS}px; display: flex; justify-content: flex-end; gap: 12px; padding: 0 ${PADDING}px; }
 .${TYPE} button { padding: 0; border: 0; background: none; color: inherit; font: ${HEADLINE_FONT}; cursor: pointer;
   opacity: 0.7; text-decoration: underline; }
@@ -48,13 +53,17 @@ function copyToClipboard(text) {
 }
 
 /** The front end calls some functions of ours while it draws, saves or queues, and a fault there would stop it. */
-function guarded(action, fallback) {
+export function guarded(action, fallback) {
+  const warn = (error) => {
+    console.warn("h3-packs: a summary cannot be shown. It is in ComfyUI's log.", error);
+    return fallback;
+  };
   return (...args) => {
     try {
-      return action(...args);
+      const result = action(...args);
+      return result instanceof Promise ? result.catch(warn) : result;
     } catch (error) {
-      console.warn("h3-packs: a summary cannot be shown. It is in ComfyUI's log.", error);
-      return fallback;
+      return warn(error);
     }
   };
 }
@@ -69,10 +78,7 @@ function chain(node, name, action) {
 }
 
 class Box {
-  text = "";
-  earlier = false;
-  images = [];
-  written = ""; // what the front end has handed it since the last prompt began
+  said = NOTHING;
   unfolded = false;
   lines = [];
   mostLines = MOST_LINES;
@@ -83,13 +89,16 @@ class Box {
     this.node = node;
     this.element = element("div", { className: TYPE });
     this.body = this.element.appendChild(element("pre"));
+    this.chart = this.element.appendChild(element("a", { hidden: true, target: "_blank", title: "Open the chart" }));
+    // The file is a temporary one, and may be gone.
+    this.chart.append(element("img", { alt: "Chart", onerror: () => ((this.chart.hidden = true), this.resize()) }));
     this.fold = element("button", { hidden: true, onclick: () => this.toggle() });
     this.copy = element("button", { hidden: true, onclick: () => this.copyAll() });
     this.element.appendChild(element("footer")).append(this.fold, this.copy);
   }
 
-  get value() {
-    return this.earlier ? `${EARLIER}\n${this.text}` : this.text;
+  marked(text) {
+    return this.said.current ? text : `${EARLIER}\n${text}`;
   }
 
   /** Put the element on the page where the front end forgets to. */
@@ -108,9 +117,12 @@ class Box {
     if (node.graph === app.canvas.graph && shown && shown !== this.element) shown.replaceWith(this.element);
   }
 
-  show(text, earlier) {
-    if (text === this.text && earlier === this.earlier) return;
-    Object.assign(this, { text, earlier });
+  show(said = NOTHING) {
+    if (JSON.stringify(said) === JSON.stringify(this.said)) return;
+    this.said = said;
+    const [image] = said.images;
+    this.chart.hidden = !image;
+    if (image) this.chart.href = this.chart.firstChild.src = api.apiURL(`/view?${new URLSearchParams(image)}`);
     this.render();
   }
 
@@ -120,19 +132,19 @@ class Box {
   }
 
   copyAll() {
-    copyToClipboard(this.value);
+    copyToClipboard(this.marked(this.said.copy));
     this.copy.textContent = "Copied";
   }
 
   render() {
-    const lines = [...(this.earlier ? [{ text: EARLIER, kind: "mark" }] : []), ...parse(this.text)];
+    const lines = [...(this.said.current ? [] : [{ text: EARLIER, kind: "mark" }]), ...parse(this.said.text)];
     const isFolded = (line) => line.folds && !this.unfolded;
     this.lines = lines.filter((line) => !isFolded(line));
     this.body.replaceChildren(...lines.map((line) => Object.assign(draw(line), { hidden: isFolded(line) })));
     this.fold.hidden = !lines.some((line) => line.folds);
     this.fold.textContent = this.unfolded ? "Hide details" : "Details";
     this.fold.ariaExpanded = String(this.unfolded);
-    Object.assign(this.copy, { hidden: !this.text, textContent: "Copy" });
+    Object.assign(this.copy, { hidden: !this.said.text, textContent: "Copy" });
     this.resize();
   }
 
@@ -140,7 +152,7 @@ class Box {
     const width = Math.max(100, this.node.size[0] - 2 * (WIDGET_MARGIN + PADDING) - INDENT);
     const count = this.lines.reduce((sum, line) => sum + wrappedCount(line, width), 0);
     const shown = Math.max(Math.min(count, this.mostLines), LEAST_LINES);
-    return shown * LINE_HEIGHT + 2 * (WIDGET_MARGIN + PADDING) + BUTTONS;
+    return shown * LINE_HEIGHT + 2 * (WIDGET_MARGIN + PADDING) + BUTTONS + (this.chart.hidden ? 0 : CHART);
   }
 
   /** The height that the user gave a node which is now `height` tall. */
@@ -176,11 +188,11 @@ export function addBox(node) {
     hideOnZoom: false,
     hideInPanel: true,
     getMinHeight: guarded(() => box.height(), 0),
-    getMaxHeight: guarded(() => (node.imgs ? box.height() : undefined)), // a chart gets the rest
-    getValue: () => box.value,
-    setValue: (value) => value !== box.value && (box.written = value),
   });
   widget.serialize = false;
+  // The box draws the chart that belongs to its text. The front end would add the last that it saw under this id.
+  node.hideOutputImages = true;
+  node.onDrawBackground = undefined;
   // A saved node gets its own size afterwards.
   node.setSize([Math.max(node.size[0], FIRST_WIDTH), Math.max(node.size[1], node.computeSize()[1])]);
 }

@@ -4,7 +4,7 @@ export const LINE_HEIGHT = 15; // pixels
 export const HEADLINE_FONT = "13px Arial, sans-serif";
 export const DETAIL_FONT = "11px ui-monospace, Consolas, monospace";
 const HEADLINES = 2;
-const PASS = /^Pass \d+ of \d+: /; // where a node has served several sampling runs
+const PASS = /^Pass \d+ of \d+ \(/; // where a node has served several sampling runs
 
 // A bar in a summary is made of these, so that it also reads in a log.
 const SHADES = { "█": "#0072b2", "▓": "#e69f00", "▒": "#009e73", "▚": "#cc79a7", "░": "#8886" };

@@ -1,60 +1,71 @@
-// Shows each of our nodes the summary that the server has for the graph that is open. The browser remembers nothing.
+// Shows each of our nodes the summary that the server has for the graph that is open.
 // This only listens and asks. It replaces no function of the front end's, so a fault here cannot reach Run.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { addBox, boxOf, STYLE } from "./box.js";
+import { addBox, boxOf, guarded, STYLE } from "./box.js";
+import { allNodes, digest } from "./graph.js";
 
-// An edit, a prompt's start, a node's report (from packs of 0.2.0, a progress text), a prompt's end or a reconnection.
-const OCCASIONS = ["graphChanged", "execution_start", "h3-packs.summary", "progress_text", "status"];
+// An edit, a prompt's start, a node's report, and a prompt's end or a reconnection.
+const OCCASIONS = ["graphChanged", "execution_start", "h3-packs.summary", "status"];
 const PAUSE = 50; // milliseconds, in which several occasions become one request
+const MOST_GRAPHS = 64; // that a tab remembers
 
-/** Our nodes in `graph` and in its subgraphs, each with its id in a prompt, such as "140:7". */
-function ourNodes(graph = app.rootGraph, path = "") {
-  return graph.nodes.flatMap((node) => {
-    if (node.subgraph) return ourNodes(node.subgraph, `${path}${node.id}:`);
-    return boxOf(node) ? [{ node, box: boxOf(node), id: `${path}${node.id}` }] : [];
-  });
+// The digests of the graphs that have run in each tab. A workflow's id would not do: copies of a template share it.
+const graphsOfTab = new WeakMap();
+const queueing = new Map(); // the graph of each press of Run whose prompts are on their way, by its request id
+
+const openTab = () => app.extensionManager.workflow.activeWorkflow ?? app;
+const ourNodes = () => allNodes(app.rootGraph).filter(boxOf);
+
+function remember(tab, graph) {
+  const others = (graphsOfTab.get(tab) ?? []).filter((other) => other !== graph);
+  graphsOfTab.set(tab, [...others, graph].slice(-MOST_GRAPHS));
 }
 
-/** The front end draws a node's images itself, so it is told of them as the server would tell it. */
-function showImages({ node, box: { images }, id }) {
-  const key = node.graph === app.rootGraph ? node.id : `${node.graph.id}:${node.id}`;
-  if (JSON.stringify(app.nodeOutputs[key]?.images ?? []) === JSON.stringify(images)) return;
-  if (!images.length) node.imgs = undefined;
-  api.dispatchCustomEvent("executed", { node: id, display_node: id, output: { images } });
-}
-
-function paint({ summaries, latest }) {
-  for (const ours of ourNodes()) {
-    const { node, box } = ours;
-    const said = summaries[node.id];
-    if (said) box.show(said.text, !said.current);
-    else if (box.written && !latest.includes(box.written)) box.show(box.written, false); // by a pack of 0.1.0
-    else box.show(box.text, Boolean(box.text));
-    if (said) box.images = said.images;
-    showImages(ours);
-  }
+async function post(route, request) {
+  const response = await api.fetchApi(route, { method: "POST", body: JSON.stringify(request) });
+  const answer = await response.json();
+  if (!response.ok) throw new Error(answer.error);
+  return answer;
 }
 
 let [timer, asked] = [0, 0];
 
+async function ask(number) {
+  const [nodes, tab] = [ourNodes(), openTab()];
+  if (!nodes.length) return;
+  for (const node of nodes) boxOf(node).mount();
+  const graph = digest(app.rootGraph);
+  const shown = await post("/h3-packs/shown", { graph, earlier: graphsOfTab.get(tab) ?? [] });
+  if (number !== asked) return; // the graph has changed since, and a later answer is on its way
+  if (tab !== openTab()) return refresh();
+  if (Object.values(shown).some((said) => said.current)) remember(tab, graph);
+  for (const node of nodes) {
+    // A node that was just added may have the id of one that was removed.
+    const isSame = shown[node.id]?.type === node.comfyClass && node.inputs.some((input) => input.link != null);
+    boxOf(node).show(isSame ? shown[node.id] : undefined);
+  }
+}
+
 function refresh() {
   const number = ++asked;
   clearTimeout(timer);
-  timer = setTimeout(async () => {
-    try {
-      const ours = ourNodes();
-      if (!ours.length) return;
-      for (const { box } of ours) box.mount();
-      const body = JSON.stringify(app.rootGraph.serialize());
-      const response = await api.fetchApi("/h3-packs/open-graph", { method: "POST", body });
-      const answer = await response.json();
-      if (!response.ok) throw new Error(answer.error);
-      if (number === asked) paint(answer); // or the graph has changed since, and a later answer is on its way
-    } catch (error) {
-      console.warn("h3-packs: the summaries cannot be shown. They are in ComfyUI's log.", error);
-    }
-  }, PAUSE);
+  timer = setTimeout(guarded(ask), PAUSE, number);
+}
+
+function beforeQueueing({ detail }) {
+  if (!ourNodes().length) return;
+  const [tab, graph] = [openTab(), digest(app.rootGraph)];
+  queueing.set(detail.requestId, graph);
+  remember(tab, graph);
+}
+
+/** Tell the server which graph the new prompts came from. */
+async function afterQueueing({ detail }) {
+  const graph = queueing.get(detail.requestId);
+  if (!queueing.delete(detail.requestId)) return;
+  await post("/h3-packs/queued", { client: api.clientId, graph, count: detail.batchCount });
+  refresh();
 }
 
 // The front end catches what these throw.
@@ -63,14 +74,12 @@ app.registerExtension({
   setup() {
     document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
     for (const occasion of OCCASIONS) api.addEventListener(occasion, refresh);
-    // The front end puts a chart on the node with its id in whichever tab is open. It is taken back before it loads.
-    api.addEventListener("executed", ({ detail }) => {
-      for (const ours of ourNodes()) if (detail.prompt_id && ours.id === detail.node) showImages(ours);
-    });
-    api.addEventListener("execution_start", () => ourNodes().forEach(({ box }) => (box.written = "")));
+    api.addEventListener("promptQueueing", guarded(beforeQueueing));
+    api.addEventListener("promptQueued", guarded(afterQueueing));
   },
   nodeCreated(node) {
     if (node.comfyClass?.startsWith("H3Packs")) addBox(node);
   },
   afterConfigureGraph: refresh,
+  afterLoadGraph: refresh,
 });

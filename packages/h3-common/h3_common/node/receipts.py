@@ -1,0 +1,133 @@
+"""What our nodes said in each prompt. The server keeps it for as long as its own history has that prompt.
+
+A node usually reports while another one executes: the sampler. So its report also holds for each later prompt in which
+the server reuses that sampler's result. All is kept in built-in values, because every pack's copy of this file uses it.
+"""
+
+import hashlib
+import json
+import threading
+from typing import Any, NamedTuple, TypedDict
+
+from ..host import server as prompts
+from ..host.server import Job, Prompt
+from .facts import Facts, RunFacts
+
+_MOST_RESULTS = 10_000  # of samplers, that the server may still reuse. As many prompts fit in its history.
+
+
+class Report(TypedDict):
+    """What one node said of one sampling run, or as it executed."""
+
+    node: str
+    text: str
+    facts: Facts
+    run: RunFacts | None  # None outside a sampling run
+    during: str  # the node that was executing
+
+
+class Receipt(TypedDict):
+    own: list[Report]
+    reused: list[Report] | None  # from earlier prompts. None until the prompt has ended and they were looked up.
+    graph: str | None  # the digest of the graph in the browser that queued the prompt
+
+
+class _Book(TypedDict):
+    lock: Any  # one thread executes prompts, and another answers requests
+    receipts: dict[tuple[str, int], Receipt]  # by `Job.key`
+    results: dict[str, list[Report]]  # of the last execution of a node, by its digest. The longest unused come first.
+
+
+class Ancestry(NamedTuple):
+    digest: str  # equal in two prompts where a node and all that leads to it are. A file counts by its name.
+    depth: int  # the longest chain of nodes that leads to it
+
+
+def keep(server: Any, job: Job, report: Report) -> None:
+    """It replaces what the same node said in the same sampling run."""
+    book, during = _book(server), report["during"]
+    with book["lock"]:
+        if not receipt_of(server, job)["own"]:
+            _close_earlier(server, job)
+        receipt = receipt_of(server, job)
+        receipt["own"][:] = [*(other for other in receipt["own"] if not _is_same_run(other, report)), report]
+        if during in job.prompt:  # a node that another one has made is not
+            digest = ancestries(job.prompt, [during])[during].digest
+            _use(book, digest, [other for other in receipt["own"] if other["during"] == during])
+
+
+def reports(server: Any, job: Job) -> tuple[list[Report], list[Report]]:
+    """Those that a prompt reuses, and those that it made."""
+    book = _book(server)
+    with book["lock"]:
+        receipt = receipt_of(server, job)
+        reused = receipt["reused"]
+        if reused is None:
+            executed = {report["during"] for report in receipt["own"]}
+            # The host names what it reused only afterwards. Until then, all that leads to an executed node is settled.
+            settled = ancestries(job.prompt, [*job.reused, *executed])
+            digests = [found.digest for node_id, found in settled.items() if node_id not in executed]
+            reused = [report for digest in digests if digest in book["results"] for report in _use(book, digest)]
+            if job.state == "ended":
+                receipt["reused"] = reused
+        return reused, list(receipt["own"])
+
+
+def receipt_of(server: Any, job: Job) -> Receipt:
+    book = _book(server)
+    with book["lock"]:
+        return book["receipts"].setdefault(job.key, Receipt(own=[], reused=None, graph=None))
+
+
+def _book(server: Any) -> _Book:
+    return vars(server).setdefault("h3_packs_receipts", _Book(lock=threading.RLock(), receipts={}, results={}))
+
+
+def _is_same_run(one: Report, other: Report) -> bool:
+    return (one["node"], one["during"]) == (other["node"], other["during"]) and one["run"] is other["run"]
+
+
+def _close_earlier(server: Any, job: Job) -> None:
+    """Before `job` replaces any result: settle what the ended prompts reused, and forget those that the host forgot."""
+    book, known = _book(server), prompts.jobs(server)
+    for earlier in known:
+        if earlier.state == "ended":
+            reports(server, earlier)
+    for key in book["receipts"].keys() - {job.key, *(each.key for each in known)}:
+        del book["receipts"][key]
+
+
+def _use(book: _Book, digest: str, replacement: list[Report] | None = None) -> list[Report]:
+    results = book["results"]
+    kept = results.pop(digest, [])
+    results[digest] = replacement or kept
+    if len(results) > _MOST_RESULTS:
+        del results[next(iter(results))]
+    return results[digest]
+
+
+def ancestries(prompt: Prompt, node_ids: list[str]) -> dict[str, Ancestry]:
+    """For those nodes, and for all that lead to them."""
+    entered: set[str] = set()
+    found: dict[str, Ancestry] = {}
+    # Without recursion, because a chain of segments can be more nodes long than Python's stack is deep.
+    waiting = [node_id for node_id in node_ids if node_id in prompt]
+    while waiting:
+        node_id = waiting[-1]
+        sources = _sources(prompt, node_id)
+        if node_id not in entered:
+            entered.add(node_id)
+            waiting += [source for source in sources if source not in entered]
+            continue
+        entry, before = prompt[waiting.pop()], [found[source] for source in sources if source in found]
+        whole = json.dumps(
+            [node_id, entry.get("class_type"), entry.get("inputs"), before], sort_keys=True, default=repr
+        )
+        depth = max((source.depth + 1 for source in before), default=0)
+        found[node_id] = Ancestry(hashlib.sha256(whole.encode()).hexdigest(), depth)
+    return found
+
+
+def _sources(prompt: Prompt, node_id: str) -> list[str]:
+    links = (value for value in prompt[node_id].get("inputs", {}).values() if isinstance(value, list) and value)
+    return sorted({link[0] for link in links if isinstance(link[0], str) and link[0] in prompt})
