@@ -89,7 +89,8 @@ class TestAllPacksTogether(Survives):
     def the_cache_skips(self, request):
         with collected_facts() as facts:
             yield
-        if not re.search("zeros|one step|split|refused|attention", request.node.name):  # too short, or refused
+        # These are too short or refused, and under er_sde no guess at untrained weights passes its audit.
+        if not re.search("zeros|one step|split|refused|attention|er_sde", request.node.name):
             assert any(each.get("skipped_steps") for each in facts)
 
     test_under_torch_compile = None  # the compiler asks the real driver

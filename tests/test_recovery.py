@@ -1,4 +1,4 @@
-"""A model call that runs out of memory is made again in a leaner way, and the clip is that of an undisturbed run."""
+"""Work that runs out of memory is done again in a leaner way, and the clip is that of an undisturbed run."""
 
 import inspect
 import re
@@ -447,20 +447,27 @@ def test_beside_a_cache_an_error_in_any_step_changes_no_decision(card, forget, c
 
 
 @pytest.mark.parametrize("cache", ["forecast", "blocks"])
-def test_an_error_in_each_line_of_a_cache_and_the_sampler_leaves_the_clip_as_it_is(card, shown, cache):
+def test_an_error_in_each_line_of_a_cache_and_the_sampler_leaves_the_clip_as_it_is(card, cache):
     """Outside the model, and so also in the rehearsal."""
-    model, job = fit(CACHES[cache](small(4))), replace(SHORT, steps=8)
+    model, job = CACHES[cache](small(4)), replace(SHORT, steps=8)
     expected, evaluations = sample_counted(model, job)
     failures = FirstAllocations(lambda _: is_inside("_sample") and not is_inside("model_call"))
     with card.having(refuses=failures):
         clip, again = sample_counted(model, job)
     assert clip.equals(expected) and again == evaluations < job.steps
     assert {"rehearsal.py", "answers.py", "sampling.py"} <= {Path(file).name for file, _ in failures.places}
-    assert not any("Stood down" in text for text in shown)
+
+
+def test_a_rehearsal_for_which_there_is_never_room_does_not_blame_the_sampler(card, shown):
+    model, job = small(), replace(SHORT, steps=8)
+    with card.having(refuses=lambda _: is_inside("rehearse") and is_inside("sample_euler")):
+        clip = sample(CACHES["forecast"](model), job)
+    assert re.search("switched itself off: .*memory", shown[-1]) and "way of its own" not in shown[-1]
+    assert clip.equals(sample(model, job))
 
 
 def test_a_cache_that_outgrows_the_card_between_two_model_calls_moves_to_ram(card, shown):
-    model, job = fit(CACHES["forecast"](small())), replace(SHORT, steps=8)
+    model, job = CACHES["forecast"](small()), replace(SHORT, steps=8)
     expected = sample(model, job)
 
     def is_full(_size):
@@ -468,6 +475,7 @@ def test_a_cache_that_outgrows_the_card_between_two_model_calls_moves_to_ram(car
 
     with blocks_run(model) as ran, card.having(refuses=is_full):
         assert sample(model, job).equals(expected)
+    assert re.search(r"It ran out of memory in step \d, so it moved the cache to RAM\.", shown[-1])
     assert [kind(saving) for saving in savings(shown)] == ["cache"]
 
 
