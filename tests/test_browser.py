@@ -161,7 +161,7 @@ def test_the_help_of_a_node_opens_and_does_not_scroll_sideways(ui, node_type):
 def test_a_users_words_find_the_right_node(ui):
     wanted = {"memory": "H3 Fit", "oom": "H3 Fit", "sparse": "H3 Strict", "faster": "H3 Cache", "sage": "H3 Strict"}
     ui.clear()
-    ui.page.mouse.dblclick(700, 400)
+    ui.page.evaluate("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")  # a double click is timed
     for word, title in wanted.items():
         ui.page.locator("input[role=combobox]:focus").fill(word)
         expect(ui.page.get_by_test_id("result-item").first).to_contain_text(title)

@@ -182,6 +182,7 @@ class FrontEnd:
         self.page.get_by_role("button", name="Templates").click()
         self.page.get_by_role("dialog").get_by_placeholder("Search").first.fill(name)
         self.page.get_by_test_id(f"template-workflow-{name}").click()
+        self.page.get_by_role("button", name="Just open").click()  # without downloading its models
         self.wait_for_tab(name)
 
     def help(self, node_type: str) -> Locator:
@@ -194,7 +195,7 @@ class FrontEnd:
             }""",
             node_type,
         )
-        self.page.get_by_test_id("info-button").click()
+        self.page.get_by_role("button", name="Node Info").click()
         return self.page.locator(".node-help-content")
 
     def close_panel(self) -> None:

@@ -15,7 +15,8 @@ class Facts(TypedDict, total=False):
     peak_bytes: int  # of GPU memory, measured, without the model's weights
     planned_bytes: int  # the same, as it was foreseen
     recoveries: int  # how often memory ran out, and the run went on with a saving
-    error: dict[str, float]  # of "picture" and "sound": the distance from the exact result, as a share of its size
+    error: dict[str, float]  # of "picture", "sound" or "reference": the distance from the exact result, as a share
+    attention_left_out: float  # the least share of the attention that was not computed
     fingerprint: str  # equal in two runs that computed in the same way
     resumed_from_step: int  # the first step that was not taken from disk
     reused_evaluations: int  # taken from disk

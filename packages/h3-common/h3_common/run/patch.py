@@ -111,3 +111,6 @@ def _scoped(
             return executor(noise, latent_image, run.sampler, sigmas, *args, **kwargs)
     finally:
         guider.model_options = outer_options
+        # What packs keep in a run's options refers back to them, and such a cycle would hold the run's tensors.
+        own["transformer_options"].clear()
+        own.clear()
