@@ -41,7 +41,7 @@ _SHOW_ALONE = """node => {
     // Out of sight, because removing them would make the summary an earlier run's.
     for (const other of node.graph.nodes) if (other !== node) other.pos = [-1e5, 0];
     app.canvas.links_render_mode = LiteGraph.HIDDEN_LINK;
-    if (!node.imgs) node.setSize([node.size[0], node.computeSize()[1]]);
+    node.setSize([node.size[0], node.computeSize()[1]]);
     app.canvas.ds.scale = Math.min(1, (innerHeight - 220) / node.size[1]);
     app.canvas.centerOnNode(node);
 }"""

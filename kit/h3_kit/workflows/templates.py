@@ -142,11 +142,12 @@ def _usual(
     schedule = _schedule("lora", "euler", 8) if lora else _schedule("unet")
     # The note comes first, unless the LoRA loader needs its room.
     models, beside_clip = ([_UNET, _LORA], [note]) if lora else ([note, _UNET], [])
+    last_width = 340 if any("H3Packs" in node.type for node in last) else 270
     return [
         Column(290, [*models, _CLIP, _VAE, _AUDIO_VAE]),
         Column(280, [_prompt(size), *schedule]),
         Column(400, ours),
-        Column(270, [*beside_clip, *(last or [_guider(ours[-1].key), _sample(), *_save(Link("sample"))])]),
+        Column(last_width, [*beside_clip, *(last or [_guider(ours[-1].key), _sample(), *_save(Link("sample"))])]),
     ]
 
 
@@ -183,7 +184,7 @@ def _segment(number: int, action: str, *pictures: str) -> tuple[Node, list[Node]
     shared = {"noise": link("seed"), "guider": link("guider"), "sampler": Link("sampler")}
     return Node(f"segment {number}", "MiniMaxH3ReferenceToVideo", inputs, f"Segment {number}"), [
         node("seed", "RandomNoise", noise_seed=number, control_after_generate="fixed"),
-        node("guider", "BasicGuider", model=Link(_RESUME), conditioning=link("segment")),
+        node("guider", "BasicGuider", model=Link(_CACHE), conditioning=link("segment")),
         node("sample", "SamplerCustomAdvanced", **shared, sigmas=Link("sigmas"), latent_image=link("segment", 1)),
         node("split", "LTXVSeparateAVLatent", av_latent=link("sample")),
         node("enlarge", "LatentUpscaleBy", samples=link("split"), upscale_method="bicubic", scale_by=2),
@@ -215,13 +216,13 @@ def _chained(note: Node) -> list[Column]:
         ),
     ]
     rows = [replace(node, collapsed=True, beside=node is pair[1]) for pair in pairs for node in pair]
-    loaders = [replace(node, collapsed=True) for node in (_CLIP, _VAE, _AUDIO_VAE, sampler)]
-    ours = [_patch(_FIT, "unet"), _patch(_CACHE, _FIT), _patch(_RESUME, _CACHE)]
+    folded = [replace(node, collapsed=True) for node in (_REFERENCE_UNET, _CLIP, sampler, _VAE)]
+    folded.append(replace(_AUDIO_VAE, collapsed=True, beside=True))
     return [
-        Column(250, [note, _REFERENCE_UNET, *loaders, _picture("picture", "Reference")]),
-        Column(270, [first, second]),
-        Column(400, [replace(node, room=0) for node in ours]),
-        Column(430, [*rows, Node("save", "SaveVideo", {"video": Link("video"), "filename_prefix": "video/H3"})]),
+        Column(290, [*folded, _picture("picture", "Reference"), replace(_patch(_RESUME, "unet"), room=0)]),
+        Column(260, [first, second]),
+        Column(400, [_patch(_FIT, _RESUME, 138), replace(_patch(_CACHE, _FIT), room=0)]),
+        Column(400, [note, *rows, Node("save", "SaveVideo", {"video": Link("video"), "filename_prefix": "video/H3"})]),
     ]
 
 
@@ -234,15 +235,15 @@ def _draft(note: Node) -> list[Column]:
     lora = _loader("lora", "LoraLoaderModelOnly", "lora_name", "loras", _REFERENCE_LORA, model=Link("unet"))
     halving = {"image": Link("reference frames"), "upscale_method": "area", "scale_by": 0.5}
     video = [
-        Node("reference video", "LoadVideo", title="Video 1"),
+        Node("halved", "ImageScaleBy", halving, "Halve Video 1"),
         Node("reference frames", "GetVideoComponents", {"video": Link("reference video")}, collapsed=True),
-        Node("halved", "ImageScaleBy", halving, "Halve the video's sides"),
+        Node("reference video", "LoadVideo", title="Video 1"),  # last, as it grows to show the video
     ]
     noise, *schedule = _schedule("lora", "euler", 4)
     folded = [replace(node, collapsed=True) for node in (_REFERENCE_UNET, lora, _CLIP, _VAE, _AUDIO_VAE, *schedule)]
     return [
         Column(250, [note, *folded[:5], _picture("picture 1", "Picture 1")]),
-        Column(210, [*video, _picture("picture 2", "Picture 2")]),
+        Column(210, [_picture("picture 2", "Picture 2"), *video]),
         Column(250, [Node("prompt", "MiniMaxH3ReferenceToVideo", inputs), noise, *folded[5:]]),
         Column(380, [_patch(_STRICT, "lora", mode="sparse"), _patch(_FIT, _STRICT)]),
         Column(230, [_guider(_FIT), _sample(), *_save(Link("sample"))]),
@@ -409,11 +410,11 @@ TEMPLATES = [
         Thumbnail("Quick drafts from references", _STRICT, ["######oooooo", "++.+.+oo"]),
         _draft(
             _note(
-                "Quick drafts from references",
+                "Quick drafts",
                 "Needs h3-strict-backend, h3-residency and h3-attn-chunk. Choose two pictures, and a video at 24 "
-                "frames a second.\n\nA reference video costs as much time as the clip itself, so its sides are halved. "
+                "frames a second.\n\nA reference video can cost more time than the clip, so its sides are halved. "
                 "Lower **scale_by** further for one that is larger than 1344×768.",
-                room=130,
+                room=100,
             )
         ),
     ),
@@ -427,8 +428,9 @@ TEMPLATES = [
                 "Needs h3-residency, h3-attn-chunk and h3-cache. **H3 Fit** picks the fastest settings that fit your "
                 "card. After a cancel or a crash, run again: **H3 Resume** goes on where it stopped.",
             ),
-            [replace(_patch(_CACHE, "unet"), room=0), _patch(_FIT, _CACHE), replace(_patch(_RESUME, _FIT), room=0)],
+            [_patch(_CACHE, "unet"), _patch(_FIT, _CACHE, _BARS)],
             _LONG,
+            last=[_patch(_RESUME, _FIT), _guider(_RESUME), _sample(), *_save(Link("sample"))],
         ),
     ),
     Template(
@@ -441,7 +443,7 @@ TEMPLATES = [
                 "Needs h3-cache, h3-residency and h3-attn-chunk. Choose a **Reference**. Each segment is sampled at "
                 "half size, doubled, and refined in 4 steps. The second goes on from the first one's last frame."
                 "\n\nChange **Seed 2** to roll the second again. **H3 Resume** keeps the first, even after a crash.",
-                room=110,
+                room=25,
             )
         ),
     ),

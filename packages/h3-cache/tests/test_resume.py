@@ -205,7 +205,7 @@ def test_the_summary_tells_each_stage(model, folder, shown):
     with summaries.collected_facts() as facts:
         stopped(resuming(model), JOB, 4)
         assert shown[-1].startswith(
-            "[H3 Resume] The run stopped early, and is kept up to step 4 of 6.\nQueue the same job again, with seed 7,"
+            "[H3 Resume] Everything up to step 4 of 6 is kept.\nQueue the same job again, with seed 7,"
         )
         sample(resuming(model), JOB)
         assert shown[-1].startswith("[H3 Resume] Resumed at step 5 of 6, which saved ")

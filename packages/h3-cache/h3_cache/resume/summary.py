@@ -48,7 +48,7 @@ class Summary:
         if progress.repeated:
             lines.append("A step or two had to be computed again, because a cache learns from them.")
         if moment != "running" and progress.on_disk:
-            lines.append(f"This run takes {size(own_bytes)} {_WHERE}. All kept runs take {size(all_bytes)}.")
+            lines += [f"This run takes {size(own_bytes)} {_WHERE}.", f"All kept runs together take {size(all_bytes)}."]
         else:
             lines.append(f"Kept steps go {_WHERE}.")
         self.reporter.show("\n".join(lines), facts)
@@ -57,7 +57,7 @@ class Summary:
         lines, saved = [], _duration(facts.get("seconds_saved", 0.0))
         if moment == "stopped" and progress.on_disk:
             with_seed = f", with {self._named(self.job.seeds)}," if self.job.seeds else ""
-            lines.append(f"The run stopped early, and is kept up to step {progress.last_kept_step} of {self.steps}.")
+            lines.append(f"Everything up to step {progress.last_kept_step} of {self.steps} is kept.")
             lines.append(f"Queue the same job again{with_seed} to go on from there.")
         if "resumed_from_step" in facts:
             lines.append(f"Resumed at step {facts['resumed_from_step']} of {self.steps}, which saved {saved}.")
@@ -72,7 +72,7 @@ class Summary:
             return ["No step was kept."]
         if progress.on_disk < progress.calls:
             return ["Only some of the steps are kept."]
-        return [f"All {self.steps} steps are kept, so the same job will not be sampled again."]
+        return [f"All {self.steps} steps are kept."]
 
     def _cautions(self, progress: Progress) -> list[str]:
         lines = []
