@@ -19,7 +19,7 @@ from aiohttp import web
 from h3_kit import ROOT, host, miniature, weights
 from h3_kit.sampling import Job, Shape, sample
 
-JOB = Job(shape=Shape(2, 8, 8, 8))
+JOB = Job(shape=Shape(2, 8, 8, 8), steps=10)
 
 
 def run(node_id, **inputs):

@@ -128,9 +128,17 @@ def test_the_fullest_examples_can_also_be_read_with_vue_nodes(ui, name):
         ui.set("Comfy.VueNodes.Enabled", False)
 
 
-@pytest.mark.parametrize(
-    "path", sorted(FIXTURES.glob("frozen/*/*.api.json")), ids=lambda path: f"{path.parent.name}/{path.name}"
-)
+def distinct_frozen():
+    """The earliest of those in which our nodes were saved alike."""
+    found = {}
+    for path in sorted(FIXTURES.glob("frozen/*/*.api.json")):
+        nodes = json.loads(path.with_name(path.name.replace(".api", "")).read_bytes())["nodes"]
+        saved = [(entry["type"], entry.get("widgets_values")) for entry in nodes if "H3Packs" in entry["type"]]
+        found.setdefault(json.dumps(saved), path)
+    return list(found.values())
+
+
+@pytest.mark.parametrize("path", distinct_frozen(), ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_frozen_example_opens_with_the_values_that_it_was_saved_with(ui, path):
     ui.open(json.loads(path.with_name(path.name.replace(".api", "")).read_bytes()))
     now = ours(ui.prompt())
@@ -170,10 +178,10 @@ def test_a_users_words_find_the_right_node(ui):
     ui.page.keyboard.press("Escape")  # the new node follows the pointer until then
 
 
-def test_the_menu_shows_four_nodes_before_its_submenus(comfyui):
+def test_the_menu_shows_five_nodes_before_its_submenus(comfyui):
     known = comfyui.request("/object_info").json().values()
     first = {node["display_name"] for node in known if node["category"] == "h3-packs"}
-    assert first == {"H3 Fit", "H3 Cache", "H3 Strict Attention", "H3 Cache Compare"}
+    assert first == {"H3 Fit", "H3 Cache", "H3 Strict Attention", "H3 Cache Compare", "H3 Resume"}
 
 
 def test_every_node_has_help(comfyui):

@@ -23,7 +23,9 @@ from h3_kit.release.imports import LIBRARY, ROOMS, rooms_used
 from h3_kit.release.projects import packs, projects
 
 PACKS = {pack.name: pack for pack in packs()}
-WAYS = ("zip", "wheel", "git")
+# From git, pip builds the same wheel, so two packs serve: one from a git that makes no symlinks, as on Windows.
+FROM_GIT = dict(zip(PACKS, ("false", "true"), strict=False))
+BY_PIP = [*((name, "wheel") for name in PACKS), *((name, "git") for name in FROM_GIT)]
 CLONES = ("clone", "clone without symlinks", "clone and zips")
 
 
@@ -50,7 +52,18 @@ def pip_install(folder, requirement, **env):
     (site,) = folder.glob("env/lib/*/site-packages")
     (site / "host.pth").write_text(sysconfig.get_path("purelib"))
     python = folder / "env/bin/python"
-    call(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", requirement, cwd=folder, **env)
+    call(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        "--no-compile",
+        "--no-build-isolation",
+        requirement,
+        cwd=folder,
+        **env,
+    )
     return site
 
 
@@ -69,7 +82,7 @@ def install_everything(base):
     def unzip(pack, folder):
         shutil.unpack_archive(dist / f"{pack.name}-{pack.version}.zip", folder / "custom_nodes" / pack.name)
 
-    for index, (name, pack) in enumerate(PACKS.items()):
+    for name, pack in PACKS.items():
         unzip(pack, comfyui(f"{name} zip", [name]))
 
         folder = comfyui(f"{name} wheel", [name])
@@ -77,9 +90,9 @@ def install_everything(base):
         cases[folder.name]["site"] = str(pip_install(folder, wheel))
         call(folder / "env/bin" / name, "link", folder, cwd=base)
 
-        folder = comfyui(f"{name} git", [name])
-        # Every other pack comes from a git that makes no symlinks, as on Windows.
-        git = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "core.symlinks", "GIT_CONFIG_VALUE_0": str(index % 2)}
+    for name, symlinks in FROM_GIT.items():
+        folder, pack = comfyui(f"{name} git", [name]), PACKS[name]
+        git = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "core.symlinks", "GIT_CONFIG_VALUE_0": symlinks}
         url = f"git+{repo.as_uri()}#subdirectory=packages/{name}"
         cases[folder.name]["site"] = str(pip_install(folder, url, **git))
         call(folder / "env/bin/python", "-m", pack.package, "link", folder, cwd=base)
@@ -129,8 +142,7 @@ def assert_works(installs, case, installed):
         assert seen["runs"][pack.name]["said"], "the pack did not report on the run"
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", PACKS)
+@pytest.mark.parametrize(("name", "way"), [*((name, "zip") for name in PACKS), *BY_PIP])
 def test_a_pack_samples_alone(installs, name, way):
     assert_works(installs, f"{name} {way}", [PACKS[name]])
 
@@ -146,8 +158,7 @@ def test_a_clone_in_custom_nodes_loads_every_pack_and_stays_clean(installs, case
     assert call("git", "status", "--porcelain", cwd=clone) == ""
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-@pytest.mark.parametrize("name", PACKS)
+@pytest.mark.parametrize(("name", "way"), BY_PIP)
 def test_pip_adds_the_pack_and_nothing_else(installs, name, way):
     (added,) = distributions(path=[installs.cases[f"{name} {way}"]["site"]])
     assert (added.name, added.version) == (name, PACKS[name].version)

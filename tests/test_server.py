@@ -41,16 +41,16 @@ def test_a_prompt_that_has_been_run_is_in_the_history_however_late_the_server_fi
     assert outcome.prompt_id in comfyui.request(f"/history/{outcome.prompt_id}").json()
 
 
-@pytest.mark.parametrize("change", [{"seed": 1}, {"size": Size(96, 64, 22)}], ids=["seed", "size"])
-def test_a_prompt_queued_again_with_one_input_changed(comfyui, graph, change):
-    changed = replace(graph, **change)
-    expected = afresh(comfyui, changed)
+def test_a_prompt_queued_again_with_another_seed_and_then_another_size(comfyui, graph):
+    others = [replace(graph, seed=1), replace(graph, size=Size(96, 64, 22))]
+    expected = [afresh(comfyui, changed) for changed in others]
     before = afresh(comfyui, graph)
-    again = take(comfyui, changed.prompt())
-    assert set(graph.packs[:3]) <= set(again.outcome.reused)
-    assert again.clip.equals(expected.clip)
-    assert not again.clip.equals(before.clip)
-    assert all(again.outcome.texts[pack] for pack in graph.packs), "also nodes that did not execute again report"
+    for changed, fresh in zip(others, expected, strict=True):
+        again = take(comfyui, changed.prompt())
+        assert set(graph.packs[:3]) <= set(again.outcome.reused)
+        assert again.clip.equals(fresh.clip)
+        assert not again.clip.equals(before.clip)
+        assert all(again.outcome.texts[pack] for pack in graph.packs), "also nodes that did not execute again report"
 
 
 def test_a_changed_setting_takes_effect_and_removed_packs_are_gone(comfyui):
@@ -65,21 +65,21 @@ def test_a_changed_setting_takes_effect_and_removed_packs_are_gone(comfyui):
     assert removed.outcome.texts == {}
 
 
-@pytest.mark.parametrize(("kind", "ending"), [("stall", "interrupted"), ("error", "error")])
-def test_the_run_after_a_cancel_or_an_error_is_as_a_first_one(comfyui, graph, kind, ending):
+def test_the_run_after_a_cancel_or_an_error_is_as_a_first_one(comfyui, graph):
     expected = afresh(comfyui, graph)
 
     def cancel_when_stalled(step, total):
         if total == 0:
             comfyui.request("/interrupt", {}).raise_for_status()
 
-    broken = comfyui.attempt(with_fault(graph, kind), cancel_when_stalled)
-    assert broken.ending == ending
-    assert ("a kernel failed" in broken.error) == (kind == "error")
-    after = take(comfyui, graph.prompt())
-    assert set(graph.packs[:3]) <= set(after.outcome.reused)
-    assert after.clip.equals(expected.clip)
-    assert after.evaluations == expected.evaluations
+    for kind, ending in (("stall", "interrupted"), ("error", "error")):
+        broken = comfyui.attempt(with_fault(graph, kind), cancel_when_stalled)
+        assert broken.ending == ending
+        assert ("a kernel failed" in broken.error) == (kind == "error")
+        after = take(comfyui, graph.prompt())
+        assert set(graph.packs[:3]) <= set(after.outcome.reused)
+        assert after.clip.equals(expected.clip)
+        assert after.evaluations == expected.evaluations
 
 
 def test_two_samplers_on_one_patched_model(comfyui, graph):
@@ -97,14 +97,14 @@ def test_two_samplers_on_one_patched_model(comfyui, graph):
     assert sorted(reading["evaluations"] for reading in both.readings) == sorted(one.evaluations for one in alone)
 
 
-def test_memory_is_flat_over_fifty_runs(comfyui):
-    """Among them both caches, patches made anew and kept, and errors."""
+def test_memory_is_flat_over_three_rounds_of_runs(comfyui):
+    """Each has both caches, patches made anew and kept, and errors. One tensor left by one of them would show."""
     censuses = []
-    for run in range(1, 51):
-        graph = replace(STACKS["h3-cache" if run % 10 < 5 else "h3-block-cache"], seed=run)
-        if run % 10 in (3, 8):
+    for run in range(1, 19):
+        graph = replace(STACKS["h3-cache" if run % 6 in (1, 2, 3) else "h3-block-cache"], seed=run)
+        if run % 6 in (2, 5):
             assert comfyui.attempt(with_fault(graph, "error")).ending == "error"
-        elif run % 10 == 0:
+        elif run % 6 == 0:
             prompt = graph.prompt() | {"census": node("H3TestCensus", after=["sample", 0])}
             censuses.append({name: count for name, (count,) in comfyui.run(prompt).outputs["census"].items()})
         else:
@@ -112,4 +112,4 @@ def test_memory_is_flat_over_fifty_runs(comfyui):
     first, last = censuses[0], censuses[-1]
     assert last["tensors"] <= first["tensors"]
     assert last["tensor_bytes"] <= first["tensor_bytes"]
-    assert last["resident_bytes"] - first["resident_bytes"] < 24 * 2**20  # the server's own history grows a little
+    assert last["resident_bytes"] - first["resident_bytes"] < 8 * 2**20  # the server's own history grows a little

@@ -181,6 +181,8 @@ class FrontEnd:
         """By its card in the template list."""
         self.page.get_by_role("button", name="Templates").click()
         self.page.get_by_role("dialog").get_by_placeholder("Search").first.fill(name)
+        # The search takes effect a moment later, and would close the template's page again.
+        self.page.get_by_text(re.compile(r"Showing (\d+) of (?!\1 )")).wait_for()
         self.page.get_by_test_id(f"template-workflow-{name}").click()
         self.page.get_by_role("button", name="Just open").click()  # without downloading its models
         self.wait_for_tab(name)

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..host.nodes import io
 
-CATEGORY = "h3-packs"  # the four nodes that a newcomer needs
+CATEGORY = "h3-packs"  # the few nodes that a newcomer needs
 MORE = f"{CATEGORY}/more"
 FOR_OLD_WORKFLOWS = f"{CATEGORY}/for old workflows"
 
