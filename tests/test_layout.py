@@ -118,6 +118,11 @@ def test_what_counts_as_such_a_test(source, lines):
     assert introspections(source) == lines
 
 
+def test_only_the_packs_that_plan_use_the_memory_room():
+    planners = {package.name for package in PACKAGES if package != LIBRARY and "memory" in rooms_used(package)}
+    assert planners == {"h3_attn_chunk", "h3_residency"}
+
+
 def test_a_pack_uses_the_rooms_that_its_rooms_use(tmp_path):
     (tmp_path / "part").mkdir()
     (tmp_path / "part/patch.py").write_text("def patch():\n    from .._common.run.patch import patch_model\n")

@@ -1,1 +1,1 @@
-"""What a run needs: the stock model's footprint, and where tensors are kept."""
+"""What a run will need, and its one plan. Only the packs that plan ship this room."""

@@ -113,8 +113,8 @@ class Scenario:
         bound = memory["working_bytes"] + (kept if card.shared or place == "model" else 0)
         # Dynamic VRAM merges a LoRA during a model call. Otherwise the host does it as it loads, or leaves room for it.
         calling = activations + demand.merging_bytes * (card.dynamic or demand.merges_at_each_use)
-        peak = max(calling, demand.merging_bytes, demand.refining_bytes(clip))
-        working = peak + sampler + bound + demand.patch_bytes
+        # The loading and the refining of the text are over before a cache keeps anything.
+        working = max(calling + bound, demand.merging_bytes, demand.refining_bytes(clip)) + sampler + demand.patch_bytes
         # The room for passing weights counts even when all are in: reserving the need may be what pushes some out.
         margin = demand.margin_bytes(clip) + card.passing_room + (0 if demand.sizes.on_cpu else tuning.SLACK)
         need = working + margin
