@@ -47,6 +47,13 @@ def test_the_text_refiner_is_counted_in_its_own_format():
     assert 0 <= (plans[0]["need_bytes"] - plans[0]["margin_bytes"]) / peak - 1 <= 0.3
 
 
+@pytest.mark.parametrize(("form", "blocks"), [("fp32", 1), ("fp32", 3), ("int8 convrot", 1), ("fp8", 3), ("nvfp4", 1)])
+def test_a_short_clip_peaks_while_its_lora_is_merged(form, blocks):
+    model, plans = watched(foreign.lora(bench.in_format(form, bench.NARROW, blocks)))
+    peak = run_peak(model, Job(steps=1, shape=Shape(1, 8, 8, 4)))
+    assert peak <= plans[0]["need_bytes"] <= 1.3 * peak
+
+
 @pytest.mark.parametrize("mode", bench.MODES)
 def test_a_control_network_may_have_another_format_than_the_model(mode):
     model = in_mode(foreign.control_block(bench.in_format("int8 convrot", bench.NARROW)), mode)

@@ -114,7 +114,9 @@ class Scenario:
         # Dynamic VRAM merges a LoRA during a model call. Otherwise the host does it as it loads, or leaves room for it.
         calling = activations + demand.merging_bytes * (card.dynamic or demand.merges_at_each_use)
         # The loading and the refining of the text are over before a cache keeps anything.
-        working = max(calling + bound, demand.merging_bytes, demand.refining_bytes(clip)) + sampler + demand.patch_bytes
+        working = sampler + max(
+            demand.loading_bytes, demand.patch_bytes + max(calling + bound, demand.refining_bytes(clip))
+        )
         # The room for passing weights counts even when all are in: reserving the need may be what pushes some out.
         margin = demand.margin_bytes(clip) + card.passing_room + (0 if demand.sizes.on_cpu else tuning.SLACK)
         need = working + margin

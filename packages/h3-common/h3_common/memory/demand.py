@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from operator import add
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,7 +16,7 @@ from ..model.schedule import Schedule
 from ..run.declarations import CacheMemory, Way, Ways, declared
 from . import footprint, tuning
 from .clip import Clip
-from .formats import Bounds
+from .formats import Bounds, merging_bytes
 from .patches import has_packed_weights, read_patches
 from .sizes import Sizes
 
@@ -41,6 +43,7 @@ class Demand:
     in_slots: bool = False  # whether another pack has a replacement in a block's slot
     patch_bytes: int = 0  # what LoRAs keep on the device
     merging_bytes: int = 0  # what merging a LoRA into one weight holds
+    loading_bytes: int = 0  # the most that is held while the model is loaded with its LoRAs
     merges_at_each_use: bool = False  # whether the weights' own format has a LoRA merged within a model call
     window: int = 0  # the latent frames of a context window, or 0
     uncounted: tuple[str, ...] = ()
@@ -48,14 +51,16 @@ class Demand:
     @classmethod
     def of(cls, model: Any, model_options: dict[str, Any]) -> "Demand":
         packs = declared(model_options).values()
-        patched, merged = read_patches(model, model_options), merged_weights(model)
+        patched = read_patches(model, model_options)
+        merged = sorted(merged_weights(model), key=Tensor.numel, reverse=True)  # as the host loads them
         sizes, refiner = patched.sizes, model.get_model_object("diffusion_model").token_refiner
         # A pack that chunks goes before one that only offers to switch chunking on.
         chunker = next((pack for key in ("memory_mode", "ways_to_run") for pack in packs if key in pack), None)
         # Where the weights never leave their memory, the host keeps the original of each merged weight beside it.
-        originals = sum(weight.nbytes for weight in merged) if model.load_device == model.offload_device else 0
-        largest = max(map(Tensor.numel, merged), default=0)
-        merging = tuning.MERGING_COPIES * (FP32 if sizes.on_cpu else sizes.itemsize) * largest
+        doubled = model.load_device == model.offload_device
+        originals = [0, *accumulate(weight.nbytes * doubled for weight in merged)]
+        merges = [merging_bytes(weight, sizes.itemsize, sizes.on_cpu) for weight in merged]
+        merging, loading = max(merges, default=0), max(map(add, originals, merges), default=0)
         if packed := bool(merged) and has_packed_weights(model):
             # A packed weight does not tell its size. It is unpacked, and then merged in fp32.
             merging = (1 + tuning.MERGING_COPIES) * FP32 * sizes.hidden * max(3 * sizes.inner, 2 * sizes.ffn)
@@ -65,7 +70,8 @@ class Demand:
             caches=tuple(Cache(pack["cache_place"], pack["cache_memory"]) for pack in packs if "cache_memory" in pack),
             refiner=sizes.with_weights_of([refiner], compute_dtype(model)).format,
             in_slots=patched.in_slots,
-            patch_bytes=patched.adapter_bytes + originals,
+            patch_bytes=patched.adapter_bytes + originals[-1],
+            loading_bytes=math.ceil(tuning.ALLOWANCE * max(loading, merging)),
             merging_bytes=merging,
             merges_at_each_use=packed,
             window=window_frames(model_options),

@@ -4,6 +4,7 @@ With comfy-kitchen's compiled kernels, as on most GPUs, that is little more than
 torch, and have a tensor for every intermediate value.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 
 from ..host.layouts import INT8, NVFP4, W4A4, W4A8, layout_name
 from ..model.kernels import FP32
+from .tuning import MERGING_COPIES
 
 _SLICE_VALUES = 2**26  # of the output, which the eager int8 kernel scales at a time
 
@@ -18,6 +20,9 @@ _LIKE_FP8 = ("FP8", "FP8E4M3", "FP8E5M2", "AWQW4A16", "SVDQuantW4A4")
 MXFP8 = "TensorCoreMXFP8Layout"
 KNOWN = (INT8, W4A8, W4A4, MXFP8, NVFP4, *(f"TensorCore{name}Layout" for name in _LIKE_FP8))  # kitchen's names
 _EAGER_UNPACKING = {W4A4: 15, W4A8: 16, NVFP4: 10, MXFP8: 9}  # bytes a value in all, by way of int32 and fp32
+# Bytes a value while a CPU merges a LoRA into a weight and quantises it again, as measured. Other layouts are as fp8.
+_REQUANTISING = {INT8: 16.5, W4A4: 17.5, W4A8: 86, MXFP8: 25, NVFP4: 27}
+_REQUANTISING_FP8 = 20.5
 
 
 class Bounds(NamedTuple):
@@ -48,6 +53,13 @@ def bounds_of(linears: Iterable[Any], dtype: torch.dtype, eager: bool, on_cpu: b
     """Those that hold for each of these projections, as a checkpoint may mix formats."""
     found = {row for linear in linears for row in _rows(linear, dtype, eager, on_cpu)} or {plain(dtype.itemsize)}
     return Bounds(*map(max, zip(*found, strict=True)))
+
+
+def merging_bytes(weight: Any, itemsize: int, on_cpu: bool) -> int:
+    """What the host holds while it merges a LoRA into `weight`. A CPU merges in fp32."""
+    if on_cpu and (layout := layout_name(weight)):
+        return math.ceil(weight.numel() * _REQUANTISING.get(layout, _REQUANTISING_FP8))
+    return int(weight.numel() * MERGING_COPIES * (FP32 if on_cpu else itemsize))
 
 
 def _rows(linear: Any, dtype: torch.dtype, eager: bool, on_cpu: bool) -> Iterator[Bounds]:
