@@ -17,10 +17,11 @@ from ._common.run.declarations import PACKS_KEY, declared
 from ._common.run.gauge import Reading, gauge
 from ._common.run.patch import Run, patch_model
 from ._common.run.recovery import recovered, recovering
+from ._common.run.stages import Stage
 from .job import inputs
 from .job.of_run import planned
 from .job.report import Report
-from .job.speed import Speed, duration
+from .job.speed import KeptCalls, Speed, duration
 from .job.stages import SAMPLING, WholeJob
 from .job.summary import either, length, place, stages_of, summary, verdict
 from .policies.policy import GIB
@@ -66,6 +67,7 @@ def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
     settings, first = _settings(job, report), verdict(report) + " Trying anyway." * bool(fit["remedies"])
     reporter.show(summary(report, first, f"{settings} {Speed(job).estimate()}".strip(), _SCOPE), facts)
 
+    run.add_layer(Stage.MEASURE, kept := KeptCalls(), steady=True)
     reading, raised = gauge(run), plan["reserve_bytes"] > card.own_reserve
     with host.memory.reserved(plan["reserve_bytes"], card.taken) if raised else nullcontext(), recovering(run):
         try:
@@ -76,13 +78,15 @@ def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
                 action = " ".join([*recovered(run)["said"], _AFTER_FAILURE])
                 reporter.show(summary(report, first, action, _SCOPE), _facts(run, reading))
             raise
-    Speed(job).learn(reading)
+    if not kept.seen:
+        Speed(job).learn(reading)
     chunked, facts = chunking.outcome(run.model_options), _facts(run, reading)
     action = " ".join(filter(None, [*(recovered(run)["said"] or [settings]), chunked.unproved, chunked.left_behind]))
     whole = [f"what H3 Low VRAM could not split ({part})" for part in chunked.whole_parts]
     own = [*(f"Not counted: {entry}." for entry in whole), *_SCOPE]
     report = report | {"uncounted": [*report["uncounted"], *whole]}
-    reporter.show(summary(report, _outcome(report, reading, facts), action, own), facts)
+    first = _outcome(report, facts) + _measured(reading, facts) * (not kept.seen)
+    reporter.show(summary(report, first, action, own), facts)
 
 
 def _facts(run: Run, reading: Reading) -> Facts:
@@ -118,18 +122,20 @@ def _settings(job: WholeJob, report: Report) -> str:
     return f"{unchanged}, so the model runs as it is."
 
 
-def _outcome(report: Report, reading: Reading, facts: Facts) -> str:
-    first, sampling = verdict(report), stages_of(report)[SAMPLING]
+def _outcome(report: Report, facts: Facts) -> str:
+    sampled, sampling = f"Sampled {length(report)}", stages_of(report)[SAMPLING]
     if facts["recoveries"]:
-        first = f"Sampled {length(report)} after running out of memory."
-    elif report["fit"]["limited"] and sampling.overflows_device:
-        first = f"Sampled {length(report)}, planned at {size(sampling.peak_bytes)}, over {place(report, sampling)}."
-    elif report["fit"]["remedies"]:
-        first = f"Sampled {length(report)}, though the plan said that it might not fit."
-    took = f"It took {duration(reading.seconds_a_step)} a step"
+        return f"{sampled} after running out of memory."
+    if report["fit"]["limited"] and sampling.overflows_device:
+        return f"{sampled}, planned at {size(sampling.peak_bytes)}, over {place(report, sampling)}."
+    return f"{sampled}, though the plan said that it might not fit." if report["fit"]["remedies"] else verdict(report)
+
+
+def _measured(reading: Reading, facts: Facts) -> str:
+    took = f" It took {duration(reading.seconds_a_step)} a step"
     if "peak_bytes" in facts:
         took += f" and {size(facts['peak_bytes'])} beside the weights, of {size(facts['planned_bytes'])} planned"
-    return f"{first} {took}."
+    return f"{took}."
 
 
 def _refusal(report: Report) -> str:

@@ -8,6 +8,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import comfy.model_management as management
+import folder_paths
 import pytest
 import torch
 
@@ -15,6 +16,7 @@ from h3_common.node.report import size
 from h3_kit import foreign, host, memory, summaries, weights
 from h3_kit.advice import as_widget_takes
 from h3_kit.bench.residency import GIB, NARROW, applied, fitted, in_mode, plan, run_peak, watched
+from h3_kit.resuming import resuming
 from h3_kit.sampling import Job, Shape, blocks_run, guider, references, sample, sample_guider
 from h3_kit.stack import wired
 
@@ -216,7 +218,7 @@ def test_a_model_that_cannot_be_read_is_sampled_without_a_plan(model, monkeypatc
     monkeypatch.setattr(net, "rope_freqs", partial(type(net).rope_freqs, stock))
     monkeypatch.setitem(net._modules, "rope", Wrapped(net.rope))
     assert min(sample(wired(fitted(model), others), job).decibels_from(expected)) > 80
-    assert re.match("No plan: .*AttributeError.*inv_freq", opening(shown)[0])
+    assert opening(shown)[0] == "No plan: the model cannot be read (AttributeError)."
     assert "inv_freq" in plan(model, job)["prediction"]["reason"]
     assert "] No plan: " in shown[-1]
 
@@ -240,6 +242,16 @@ def test_no_time_is_given_for_a_clip_that_does_not_fit_nor_from_another_model(sm
     for model in (fitted(small, 1), weights.random_model(weights.SMALL, 7)):
         assert plan(model, Job())["speed"]["seconds_a_step"] is None
         assert "would take" not in shown[-1]
+
+
+def test_steps_that_come_from_disk_set_no_pace(small, shown, tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_paths, "user_directory", str(tmp_path))
+    model, paces = resuming(fitted(small)), []
+    for computed in (True, False):
+        sample(model, Job(steps=2))
+        assert ("It took" in opening(shown)[0]) == computed
+        paces.append(plan(small, Job())["speed"]["seconds_a_step"])
+    assert paces[0] == paces[1] > 0
 
 
 def test_it_gives_the_need_with_and_without_chunks_and_the_same_as_facts(narrow, with_chunking, shown):

@@ -129,7 +129,7 @@ def test_frames_that_overflow_the_ram_fail_the_job(small, on_a_card, on_the_card
 def test_a_decode_that_overflows_the_card_is_named(small, on_a_card, on_the_card, shown):
     report = plan(on_a_card(small, 2 * GIB, 2 * GIB), Job(shape=Shape(12, 96, 168, 65)), vae=on_the_card)
     assert (report["fit"]["failing_stage"], stages(report)["video_decoding"]["short_of"]) == ("video_decoding", "VRAM")
-    assert "tiled" in shown[-1].splitlines()[1]
+    assert "lower the width and height to " in shown[-1].splitlines()[1]
     assert re.search(r"▓ video decoding [\d.]+ GiB > 2\.0 GiB", shown[-1])
     assert management.loaded_models() == []
 

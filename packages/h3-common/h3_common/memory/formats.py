@@ -21,7 +21,7 @@ MXFP8 = "TensorCoreMXFP8Layout"
 KNOWN = (INT8, W4A8, W4A4, MXFP8, NVFP4, *(f"TensorCore{name}Layout" for name in _LIKE_FP8))  # kitchen's names
 _EAGER_UNPACKING = {W4A4: 15, W4A8: 16, NVFP4: 10, MXFP8: 9}  # bytes a value in all, by way of int32 and fp32
 # Bytes a value while a CPU merges a LoRA into a weight and quantises it again, as measured. Other layouts are as fp8.
-_REQUANTISING = {INT8: 16.5, W4A4: 17.5, W4A8: 86, MXFP8: 25, NVFP4: 27}
+_REQUANTISING = {INT8: 13, W4A4: 17.5, W4A8: 86, MXFP8: 25, NVFP4: 27}
 _REQUANTISING_FP8 = 20.5
 
 
@@ -58,7 +58,8 @@ def bounds_of(linears: Iterable[Any], dtype: torch.dtype, eager: bool, on_cpu: b
 def merging_bytes(weight: Any, itemsize: int, on_cpu: bool) -> int:
     """What the host holds while it merges a LoRA into `weight`. A CPU merges in fp32."""
     if on_cpu and (layout := layout_name(weight)):
-        return math.ceil(weight.numel() * _REQUANTISING.get(layout, _REQUANTISING_FP8))
+        rotated = FP32 * getattr(weight._params, "convrot", False)
+        return math.ceil(weight.numel() * (_REQUANTISING.get(layout, _REQUANTISING_FP8) + rotated))
     return int(weight.numel() * MERGING_COPIES * (FP32 if on_cpu else itemsize))
 
 

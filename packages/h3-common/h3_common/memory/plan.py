@@ -27,14 +27,15 @@ def plan_for(run: Run) -> Plan:
 
 
 def cause_of(error: Exception) -> str:
-    """Why there is no plan, for a summary. The traceback goes to the log."""
+    """Why there is no plan, for a report. A summary, which users share, gets only the part before the colon."""
     log.debug("No memory plan.", exc_info=error)
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def do_without(run: Run, error: Exception) -> Plan:
     """A plan that changes nothing, for a run whose model cannot be read."""
-    cause, way = cause_of(error), stock_way(Sizes(rows=0, hidden=0, heads=1, head_dim=0, ffn=0, itemsize=0))
+    log.warning("There is no memory plan for this run: %s", cause_of(error))
+    cause, way = type(error).__name__, stock_way(Sizes(rows=0, hidden=0, heads=1, head_dim=0, ffn=0, itemsize=0))
     plan = run.model_options[PLAN_KEY] = Plan(
         made_for=identity(run),
         way=way,
@@ -80,7 +81,7 @@ def adopt(run: Run, scenario: Scenario, budget: Budget) -> Plan:
     way = budget.way
     figures = f"{way['mode']} needs {size(budget.need)} for {scenario.clip.rows:,} rows"
     if scenario.card.unread:
-        reason = f"{figures}, and the free memory is not known ({scenario.card.unread})"
+        reason = f"{figures}, and the free memory is not known"
     else:
         reason = f"{figures}, and {size(max(0, budget.room))} is there"
         reason += "" if budget.fits else "; nothing needs less, so it may not fit"

@@ -8,6 +8,7 @@ from .._common.model.attention import attention_is_stock
 from .._common.node.advice import Advice
 from .._common.node.report import size
 from .._common.run.gauge import Reading
+from .._common.run.layer import Call, Layer, Lesson
 from ..tuning import FEW_STEPS, SPARSE_FROM_ROWS, WORTH_SAYING
 from .stages import WholeJob, text_rows_of
 
@@ -17,6 +18,18 @@ _PACES: dict[Hashable, float] = {}
 
 def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{seconds:.{0 if seconds >= 10 else 2}f} s"
+
+
+class KeptCalls(Layer):
+    """Notes whether any model call was answered from disk, as by H3 Resume. The run's time then says nothing."""
+
+    seen = False
+
+    def watches_blocks(self, call: Call) -> bool:
+        return False
+
+    def relearn(self, call: Call, lesson: Lesson) -> None:
+        self.seen = True
 
 
 @dataclass(frozen=True)

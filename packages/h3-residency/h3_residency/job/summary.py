@@ -28,7 +28,7 @@ def verdict(report: Report, doubtful: bool = False) -> str:
     """`doubtful` says that something which the report does not know of may change it."""
     fit, stages = report["fit"], stages_of(report)
     if report["rows"] is None:
-        return f"No plan: {report['prediction']['reason']}."
+        return f"No plan: {brief(report['prediction']['reason'])}."
     if fit["fits"] is None:
         return f"No verdict on {length(report)}: {fit['reason']}."
     if fit["fits"]:
@@ -59,6 +59,12 @@ def length(report: Report, frames: int | None = None) -> str:
     """Of the clip, or of `frames`."""
     frames = frames or report["prediction"]["frames"]
     return f"{frames} frame{'s' * (frames != 1)} ({frames / FPS:.1f} s)"
+
+
+def brief(reason: str) -> str:
+    """Without the text of an error, which may hold a path, as users share summaries. The report has it whole."""
+    start = reason.partition(": ")[0]
+    return start + ")" * (start.count("(") - start.count(")"))
 
 
 def either(options: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from ..job import summary as job_summary
 from ..job.lengths import LENGTHS
 from ..job.report import Report
 from ..job.stages import SAMPLING, VIDEO
-from ..job.summary import length, stages_of, verdict
+from ..job.summary import brief, length, stages_of, verdict
 from ..policies import gate
 from ..policies.policy import GIB, REPORT_ONLY
 from .wiring import ADD_MEMORY
@@ -33,7 +33,7 @@ def summary(report: Report) -> str:
 def _outlook(report: Report) -> str:
     stages, device = stages_of(report), report["telemetry"]["device"]
     if report["rows"] is None and device["total_bytes"] is None:
-        return f"The card's memory is not read: {device['reason']}."
+        return f"The card's memory is not read: {brief(device['reason'])}."
     if report["rows"] is None:
         return f"{size(device['free_bytes'])} of the card's {size(device['total_bytes'])} is free now."
     if report["fit"]["fits"] is None:
@@ -58,7 +58,8 @@ def _other_stages(report: Report) -> Iterator[str]:
         scope = ", without the weights that Dynamic VRAM reads from their files"
         yield f"System RAM{scope * report['telemetry']['model']['dynamic']}: {', '.join(peaks)}."
     for reason in dict.fromkeys(stage.reason for stage in stages if stage.reason):
-        yield f"No plan for {' and '.join(stage.title for stage in stages if stage.reason == reason)}: {reason}."
+        titles = " and ".join(stage.title for stage in stages if stage.reason == reason)
+        yield f"No plan for {titles}: {brief(reason)}."
 
 
 def _reserve(report: Report) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypedDict
 
 from .._common.node.report import size
+from ..job.summary import brief
 from .policy import GIB, MIB, Policy
 
 if TYPE_CHECKING:
@@ -48,5 +49,5 @@ def faults(conditions: list[Condition]) -> str:
 def _fault(failed: Condition) -> str:
     asked = f"the policy asks for {size(failed['required_bytes'] or 0)} of {_WORDS[failed['name']]}"
     if failed["available_bytes"] is None:
-        return f"{asked}, but {failed['reason']}"
+        return f"{asked}, but {brief(failed['reason'] or '')}"
     return f"{asked}, and there is {size(max(0, failed['available_bytes']))}"

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from .. import chunking
 from .._common import host
 from .._common.node.facts import Facts
 from .._common.node.report import Reporter, size
 from .._common.run.patch import Run, patch_model
 from ..host import default_device, unload_others
 from ..job.of_run import planned
-from ..job.summary import summary, verdict
+from ..job.summary import brief, summary, verdict
 from . import gate, telemetry
 from .policy import EXTERNAL, REPORT_ONLY, Policy
 
@@ -21,6 +22,7 @@ PACK = "h3-residency"
 
 
 def apply_policy(model: Any, policy: Policy, reporter: Reporter) -> Any:
+    chunking.require_same_protocol()  # a remedy would count on it
     return patch_model(
         model, PACK, reporter, partial(_scope, policy, reporter), reserve_bytes=partial(_reserve_bytes, policy)
     )
@@ -75,6 +77,6 @@ def _account(policy: Policy, count: int, device: torch.device) -> Iterator[str]:
     if policy.require_dynamic_vram and not dynamic:
         yield gate.WITHOUT_DYNAMIC_VRAM
     if vram["total_bytes"] is None and policy.mode == EXTERNAL:
-        yield f"Other programs' use of VRAM cannot be read, so only external_margin_gib applies: {vram['reason']}."
+        yield f"Only external_margin_gib applies, as other programs' VRAM is unknown: {brief(vram['reason'] or '')}."
     if faults := gate.faults(gate.present_state(policy, vram, telemetry.commit())):
         yield f"Whatever the clip, {faults}. The run goes on."

@@ -18,7 +18,7 @@ class Memory(TypedDict):
 
 def vram(device: torch.device) -> Memory:
     if device.type == "cpu":
-        return _unread("there is no GPU in use: the model runs on the CPU")
+        return _unread("no GPU is in use, as the model runs on the CPU")
     return _memory(device)
 
 
