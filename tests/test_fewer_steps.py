@@ -1,26 +1,27 @@
 """Neither cache may be behind simply sampling fewer steps. This is a seeded part of `hatch run bench sweep`."""
 
 import random
+import re
+import statistics
 from functools import partial
 
 import pytest
 
-from h3_kit import host, judge, miniature, weights
+from h3_kit import host, judge, miniature, mixture, weights
 from h3_kit.bench import sweep
 from h3_kit.bench.fidelity import TOLERATED_LOSS
+from h3_kit.miniature.clips import EMPTY_PROMPT
 from h3_kit.sampling import Job, Shape, sample, sample_counted
 from h3_kit.stack import CACHES, wired
 
-MINIATURES = (miniature.MINIATURE, miniature.HELD_OUT)
 _draw = random.Random(0).choice
-# The cells where release 0.1.0 lost on some model, and a few drawn from all.
+# Cells where a cache has lost on some model, and a few drawn from all.
 CELLS = [
-    *(("res_multistep, simple", steps, _draw(MINIATURES)) for steps in (5, 6, 12)),
-    *(("euler, beta", steps, _draw(MINIATURES)) for steps in (6, 8)),
-    *((_draw(list(sweep.SET_UPS)), _draw(sweep.STEPS), _draw(MINIATURES)) for _ in range(4)),
-    ("euler, 5% noise", 20, miniature.HELD_OUT),
+    ("res_multistep, simple", 12, miniature.THIRD),
+    ("euler, beta", 10, miniature.THIRD),
+    *((_draw(list(sweep.SET_UPS)), _draw(sweep.STEPS), _draw(miniature.NAMES)) for _ in range(3)),
+    ("euler, 5% noise", 12, miniature.HELD_OUT),
     ("res_multistep, 14×14", 8, miniature.MINIATURE),
-    ("euler, CFG 3", 7, miniature.HELD_OUT),
     ("euler, CFG 3, then 1", 8, miniature.MINIATURE),
 ]
 MUST_GAIN = {("euler, simple", 8, miniature.HELD_OUT): 8 / 6.5, ("euler, CFG 3", 12, miniature.MINIATURE): 1.2}
@@ -37,10 +38,36 @@ def test_no_cache_is_behind_fewer_steps(shown, set_up, steps, name):
 
 
 @pytest.mark.parametrize("cache", CACHES)
-def test_six_steps_at_a_size_that_no_miniature_has_seen_are_stocks(model, cache):
-    # Two skips left this sound up to 5 dB behind 4 plain steps.
-    job = Job(sampler="euler", steps=6, shape=Shape(2, 14, 14, 8))
+@pytest.mark.parametrize("run", [{"steps": 6}, {"steps": 8, "scheduler": "beta"}, {"steps": 7, "cfg": 3.0}], ids=str)
+def test_runs_in_which_skips_left_the_sound_behind_are_stocks(model, cache, run):
+    job = Job(sampler="euler", shape=sweep.SHAPE, **run)
     assert sample(wired(model, [cache]), job).equals(sample(model, job))
+
+
+def test_a_shortened_step_leaves_an_undecided_sound_as_close_as_a_skipped_one():
+    """With no prompt, the miniatures settle on a pitch only in mid-run. The span's guess alone lost 4 dB there."""
+    model, lags = weights.load(miniature.checkpoint()), []
+    for seed in range(100, 103):
+        job = Job(EMPTY_PROMPT, seed, steps=8, shape=Shape(1, 8, 8, 8))
+        stock = sample(model, job)
+        whole, span = (sample(wired(model, [cache]), job).decibels_from(stock)[1] for cache in CACHES)
+        lags.append(whole - span)
+    assert statistics.fmean(lags) < 2
+
+
+def test_the_audit_foresees_that_the_sounds_errors_grow_late_in_the_run(shown):
+    """Here each value settles late. On the clock of the steps, the audit expected less than half of the error."""
+    cached = host.pack_node("h3-cache", "H3PacksCache").execute(mixture.load(1, 4), verbose=True).result[0]
+    sample(cached, Job(sampler="euler", steps=8, shape=Shape(1, 2, 2, 64)))
+    risk, tolerance = map(float, re.search(r"step 5: skipped.* risk ([\d.]+) of ([\d.]+)", "\n".join(shown)).groups())
+    assert risk / tolerance > 0.5 * int(re.search(r"sound (\d+)%", shown[-1])[1]) / 100
+
+
+def test_er_sde_skips_later_where_the_clip_is_decided_early():
+    model, job = mixture.load(64, 64), Job(sampler="er_sde", seed=100, shape=Shape(4, 8, 8, 96))
+    clip, evaluations = sample_counted(wired(model, ["cache"]), job)
+    assert evaluations <= 16
+    assert min(clip.decibels_from(sample(model, job))) > 25
 
 
 def test_on_real_photographs_whose_first_steps_are_rough_none_of_eight_is_skipped():

@@ -9,8 +9,6 @@ from h3_kit.miniature import batched_forward, clips, train
 from h3_kit.sampling import Job, Shape, drawn, sample
 from h3_kit.survival import SHORT
 
-BOTH = pytest.mark.parametrize("name", [miniature.MINIATURE, miniature.HELD_OUT])
-
 
 def test_the_batched_forward_equals_the_hosts_forward():
     net, rng = weights.build(weights.SMALL, 3).requires_grad_(False), torch.Generator().manual_seed(0)
@@ -27,7 +25,7 @@ def test_every_prompt_can_be_read_back_from_its_clip():
     assert [clips.describe(*drawn(Shape(), seed, prompt)) for seed, prompt in enumerate(clips.PROMPTS)] == clips.PROMPTS
 
 
-@BOTH
+@pytest.mark.parametrize("name", miniature.NAMES)
 def test_clips_follow_their_prompts(name):
     model, prompts = weights.load(miniature.checkpoint(name)), clips.PROMPTS[1::7]
     shown = [clips.describe(*sample(model, Job(prompt, seed, steps=10))) for seed, prompt in enumerate(prompts)]
@@ -35,11 +33,11 @@ def test_clips_follow_their_prompts(name):
     assert sum(a.direction == b.direction for a, b in zip(shown, prompts, strict=True)) >= len(prompts) - 1
 
 
-@BOTH
-def test_more_steps_come_closer_to_100(name):
+@pytest.mark.parametrize("name", [miniature.MINIATURE, miniature.HELD_OUT])
+def test_more_steps_come_closer_to_60(name):
     model = weights.load(miniature.checkpoint(name))
-    reference = sample(model, replace(SHORT, steps=100))
-    closeness = [sample(model, replace(SHORT, steps=steps)).decibels_from(reference) for steps in (5, 15, 45)]
+    reference = sample(model, replace(SHORT, steps=60))
+    closeness = [sample(model, replace(SHORT, steps=steps)).decibels_from(reference) for steps in (4, 12, 30)]
     for few, some, many in zip(*closeness, strict=True):
         assert few + 3 < some < many - 3
 

@@ -5,6 +5,7 @@ the public model denoises at that stream's own noise level. The blocks still run
 but the answer does not come from them: this judges skips of whole steps, not of spans.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -19,6 +20,8 @@ from .sampling import Shape
 
 NAME = "google/ddpm-cifar10-32"  # Ho, Jain and Abbeel's DDPM, trained on CIFAR-10
 SHAPE = Shape(frames=2, height=8, width=8, ticks=48)  # each stream then holds 3 × 32 × 32 values
+
+Velocity = Callable[[Tensor, float], Tensor]  # from a stream's latent and its own sigma
 
 
 class PhotoDenoiser:
@@ -46,15 +49,21 @@ class PhotoDenoiser:
 
 def load() -> Any:
     """A MODEL for latents of `SHAPE`. It ignores the prompt."""
-    denoiser, model = PhotoDenoiser(), weights.random_model(weights.SMALL, blocks=1)
+    denoiser = PhotoDenoiser()
+    return answering(denoiser.velocity, denoiser.velocity)
+
+
+def answering(video: Velocity, audio: Velocity) -> Any:
+    """A MODEL whose streams follow these velocities."""
+    model = weights.random_model(weights.SMALL, blocks=1)
     net = model.model.diffusion_model
     blocks_forward = net._forward
 
     def forward(x: Any, timestep: Tensor, context: Tensor, options: Any, **kwargs: Any) -> list[Tensor]:
         blocks_forward(x, timestep, context, options, **kwargs)
         sigma, shifts = float(timestep.flatten()[0]) / 1000, sigma_shifts(net, options)
-        audio = denoiser.velocity(x[1], Schedule((sigma,), *shifts).audio_sigma(0))
-        return [denoiser.velocity(x[0], sigma), audio * audio_velocity_gain(sigma, *shifts)]
+        sound = audio(x[1], Schedule((sigma,), *shifts).audio_sigma(0))
+        return [video(x[0], sigma), sound * audio_velocity_gain(sigma, *shifts)]
 
     model.add_object_patch("diffusion_model._forward", forward)
     return model

@@ -15,7 +15,7 @@ def ours(model: Any) -> Any:
 
 
 def run(settings: Settings) -> None:
-    models, count = miniatures(settings), 1 if settings.quick else 4
+    models, count = miniatures(settings, miniature.NAMES), 1 if settings.quick else 4
     cases = [(name, model, (8,) if settings.quick else (4, 8, 20)) for name, model in models.items()]
     for steps in miniature.SPEED_STEPS:
         with_lora = weights.with_lora(models[miniature.MINIATURE], miniature.speed_lora(steps))

@@ -97,6 +97,5 @@ def _means(rows: Sequence[Sequence[float]]) -> list[float]:
     return [statistics.fmean(column) for column in zip(*rows, strict=True)]
 
 
-def miniatures(settings: Settings) -> dict[str, Any]:
-    names = [miniature.MINIATURE] if settings.quick else miniature.NAMES
-    return {name: weights.load(miniature.checkpoint(name)) for name in names}
+def miniatures(settings: Settings, names: Sequence[str] = (miniature.MINIATURE, miniature.HELD_OUT)) -> dict[str, Any]:
+    return {name: weights.load(miniature.checkpoint(name)) for name in (names[:1] if settings.quick else names)}

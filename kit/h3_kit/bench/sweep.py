@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from .. import host, judge, rough
+from .. import host, judge, miniature, rough
 from ..sampling import Shape
 from ..stack import CACHES, wired
 from . import Settings, device_name, table
 from .fidelity import TOLERATED_LOSS, Clips, Contest, miniatures, pair
 
-STEPS = (7, 8, 10, 12)  # No cache skips in fewer. In more, fewer steps fall far behind: see `samplers.py`.
+STEPS = (8, 10, 12)  # No cache skips in fewer. In more, fewer steps fall far behind: see `samplers.py`.
 SHAPE = Shape(2, 8, 8, 8)  # the smallest that the miniatures were trained on
 CLIPS = 2
 _VARIANTS: dict[str, dict[str, Any]] = {
@@ -54,7 +54,7 @@ def clips_of(model: Any, count: int, noise: float = 0.0, shape: Shape = SHAPE, *
 
 
 def run(settings: Settings) -> None:
-    models = miniatures(settings)
+    models = miniatures(settings, miniature.NAMES)
     set_ups = dict(list(SET_UPS.items())[:1]) if settings.quick else SET_UPS
     steps, count = ((8,), 1) if settings.quick else (STEPS, CLIPS)
 

@@ -29,7 +29,7 @@ class BlockCache(ReplayingCache):
 
     def __init__(self, asked: str, title: str, run: Run, store: Store) -> None:
         (self._profile, self._why), depth = choose(asked, run.schedule), len(run.net.blocks)
-        skipper = SpanSkipper(run.schedule, self._profile.span(depth), depth, store)
+        skipper = SpanSkipper(run.schedule, self._profile.span(depth), self._profile.shortening, store)
         super().__init__(run, title, store, skipper, self._profile.limits)
         if not self.blocks:
             self.outcome.refusal = f"a model of {depth} blocks has none to skip between its first and its last"

@@ -15,11 +15,11 @@ class Profile:
     name: str
     steps: int | None  # of the whole schedule that it is for, or None for any run
     limits: SkipLimits
-    bounds: tuple[float, float] = tuning.WIDE_SPAN
+    shortening: tuning.Shortening = tuning.WIDE
 
     def span(self, depth: int) -> range:
         """The blocks that a shortened step leaves out. The first and the last always run."""
-        low, high = (round(share * depth, 6) for share in self.bounds)
+        low, high = (round(share * depth, 6) for share in self.shortening.bounds)
         return range(max(1, math.ceil(low)), min(depth - 1, math.floor(high)))
 
     def suits(self, schedule: Schedule) -> bool:
@@ -28,7 +28,7 @@ class Profile:
 
 # Two in a row only make up for a skip that an audit has refused.
 STANDARD = Profile("standard", None, SkipLimits(window=(0.1, 1.0), most_in_a_row=2))
-FOUR_STEP = Profile("4-step LoRA", 4, SkipLimits(most_skips=1, asked_share=tuning.FOUR_STEP_SHARE), tuning.EARLY_SPAN)
+FOUR_STEP = Profile("4-step LoRA", 4, SkipLimits(most_skips=1, asked_share=tuning.FOUR_STEP_SHARE), tuning.EARLY)
 EIGHT_STEP = Profile("8-step LoRA", 8, SkipLimits(most_skips=2))
 PROFILES = {profile.name: profile for profile in (STANDARD, FOUR_STEP, EIGHT_STEP)}
 

@@ -54,10 +54,13 @@ class SpanResiduals:
         self._absent.add(step)
         self._note(step, samples)
 
-    def add_forecast(self, hidden: Tensor, schedule: Schedule, step: int) -> None:
-        """Add the line through the two residuals, in place and one at a time."""
-        for weight, slot in zip(schedule.weights(self.steps, step), self._slots.values(), strict=True):
-            hidden.add_(self._store.get((self.name, slot)), alpha=weight)
+    def add_forecast(self, hidden: Tensor, rows: Rows, schedule: Schedule, step: int, sound_trend: float) -> None:
+        """Add the line through the two residuals, in place and one at a time. The sound takes a share of its slope."""
+        for weight, (known, slot) in zip(schedule.weights(self.steps, step), self._slots.items(), strict=True):
+            residual, if_held = self._store.get((self.name, slot)), float(known == self.steps[-1])
+            hidden.add_(residual, alpha=weight)
+            rows.split(hidden)[1].add_(rows.split(residual)[1], alpha=(1 - sound_trend) * (if_held - weight))
+            del residual  # which may be a copy from RAM
 
     def drop(self) -> None:
         self._slots.clear()

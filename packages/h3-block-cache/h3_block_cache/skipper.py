@@ -24,10 +24,8 @@ class SpanSkipper(Skipper, Layer):
     span: range
     _residuals: SpanResiduals  # of the present model call
 
-    def __init__(self, schedule: Schedule, span: range, depth: int, store: Store) -> None:
-        self.span = span
-        # A guess errs in proportion to the blocks that it leaves out, and estimates are weighed by squared errors.
-        self.correction = (len(span) / depth) ** 2
+    def __init__(self, schedule: Schedule, span: range, shortening: tuning.Shortening, store: Store) -> None:
+        self.span, self._shortening, self.correction = span, shortening, shortening.correction
         self._schedule, self._step, self._last_computed = schedule, -1, -1
         self._conditions = Conditions(lambda name: SpanResiduals(name, store), SpanResiduals.drop)
         self._learning = self._guessing = False
@@ -51,9 +49,12 @@ class SpanSkipper(Skipper, Layer):
     def guess(self, call: ConditionsCall, forecast: Callable[[], list[Tensor]]) -> list[Tensor]:
         self._guessing = True
         try:
-            return call.compute()
+            guesses = call.compute()
         finally:
             self._guessing = False
+        if not (weight := self._shortening.forecast_weight):
+            return guesses
+        return [whole.lerp_(guess.float(), 1 - weight) for guess, whole in zip(guesses, forecast(), strict=True)]
 
     def rest(self) -> None:
         self._learning = False
@@ -77,7 +78,8 @@ class SpanSkipper(Skipper, Layer):
         hidden = args["img"]
         if index == self.span.start:
             if self._guessing:
-                self._residuals.add_forecast(hidden, self._schedule, self._step)
+                rows = Rows.of(call["latents"], call["net"].patch_size)
+                self._residuals.add_forecast(hidden, rows, self._schedule, self._step, self._shortening.sound_trend)
             else:
                 self._residuals.enter(hidden)
         return {"img": hidden} if self._guessing and index in self.span else None

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from h3_kit import foreign, host, miniature, weights
-from h3_kit.bench.fidelity import fewer_steps
+from h3_kit.bench.fidelity import Clips, fewer_steps
 from h3_kit.prefetch import dynamic_vram
 from h3_kit.sampling import Job, blocks_run, sample, sample_counted
 from h3_kit.survival import SHORT
@@ -24,14 +24,24 @@ def blocks_by_step(model, job=EIGHT):
     return steps
 
 
-@pytest.mark.parametrize("name", [miniature.MINIATURE, miniature.HELD_OUT])
-@pytest.mark.parametrize(("steps", "speed_up"), [(8, 1.2), (20, 1.3)])
+@pytest.mark.parametrize(
+    ("name", "steps", "speed_up"), [*((name, 8, 1.25) for name in miniature.NAMES), (miniature.HELD_OUT, 20, 1.3)]
+)
 def test_it_beats_fewer_steps(name, steps, speed_up):
     model, job = weights.load(miniature.checkpoint(name)), Job(sampler="euler", steps=steps, seed=11)
     stock = sample(model, job)
     clip, cost = sample_counted(cached(model), job)
     assert steps / cost >= speed_up
     assert all(a >= b for a, b in zip(clip.decibels_from(stock), fewer_steps(model, job, stock, cost), strict=True))
+
+
+@pytest.mark.parametrize("name", [*miniature.NAMES, "speed LoRA"])
+def test_four_steps_gain_and_no_stream_is_behind_three(model, name):
+    lora = name == "speed LoRA"
+    model = weights.with_lora(model, miniature.speed_lora(4)) if lora else weights.load(miniature.checkpoint(name))
+    contest = Clips(model, 3, sampler="euler").contest(cached, 4)  # in the mean: a single clip may be 2 dB behind
+    assert 4 / contest.cost >= 1.12
+    assert contest.lead >= 0
 
 
 def test_eight_steps_and_their_summary(model, shown):

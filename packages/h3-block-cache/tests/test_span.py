@@ -51,15 +51,16 @@ def test_bounds_are_fractions_of_the_depth(depth, expected):
     assert PROFILES["standard"].span(depth) == expected
 
 
-def test_a_residual_that_is_a_line_in_time_is_forecast_exactly_from_blocks_that_write_in_place():
+@pytest.mark.parametrize(("trend", "sound"), [(1.0, 6.0), (0.5, 6.5)])
+def test_a_residual_that_is_a_line_in_time_is_forecast_exactly_from_blocks_that_write_in_place(trend, sound):
     schedule, store = part(8), Store("auto")
     residuals = SpanResiduals("condition", store)
     for step in (0, 1, 3):
         hidden = torch.full((5, 4), float(step))
         residuals.enter(hidden)
         residuals.leave(step, hidden.add_(2 + 8 * schedule.time(step)), Rows(3, 2))
-    residuals.add_forecast(forecast := torch.zeros(5, 4), schedule, 4)
-    torch.testing.assert_close(forecast, torch.full((5, 4), 6.0))
+    residuals.add_forecast(forecast := torch.zeros(5, 4), Rows(3, 2), schedule, 4, trend)
+    torch.testing.assert_close(forecast, torch.tensor([sound, sound, 6, 6, 6])[:, None].expand(5, 4))
     assert store.peak_bytes == 2 * hidden.nbytes
 
 

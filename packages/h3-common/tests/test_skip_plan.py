@@ -44,6 +44,7 @@ def skipped_under(chosen, risk):
         (8, SECOND_ORDER, [2, 4]),
         (10, EULER | {"guided": True}, [2, 4, 6]),
         (8, EULER | {"guided": True}, []),
+        (7, EULER, []),
         (6, EULER, []),
         (5, EULER, []),
         (4, EULER, []),
@@ -59,6 +60,11 @@ def test_the_default_of_release_0_1_0_still_skips_eight_of_twenty_and_none_befor
 
 def test_a_rough_start_puts_the_skips_off():
     assert skipped_under(plan(20, SECOND_ORDER), lambda step: 0.1 if step < 4 else 0.01) == [4, 5, 7, 8, 10, 12, 14, 16]
+
+
+def test_under_fresh_noise_a_refused_skip_is_put_off_and_makes_no_later_one_harder():
+    assert skipped_under(plan(20, ER_SDE), lambda step: 0.06 if step < 8 else 0.045) == [8, 10, 12, 14, 16]
+    assert skipped_under(plan(20, ER_SDE), lambda step: 0.06 if step < 12 else 0.045) == [12, 14, 16]
 
 
 def test_a_single_skip_is_not_taken_and_the_plan_says_why():
@@ -116,10 +122,10 @@ def test_a_cubic_is_interpolated_exactly():
 def test_the_first_audit_takes_the_whole_change_for_an_error_and_later_ones_what_a_line_missed():
     schedule = Schedule.even(10)
     line, parabola = curve(schedule, range(6), 1), curve(schedule, range(6), 2)
-    first = expected_error(schedule, {step: line[step] for step in (0, 1)}, 3)
+    first = expected_error(schedule, {step: line[step] for step in (0, 1)}, 3, schedule.time)
     assert first == pytest.approx(rms(line[3] - line[1]), rel=1e-3)
     missed = parabola[5] - (4 * parabola[2] - 3 * parabola[1])
-    later = expected_error(schedule, {step: parabola[step] for step in (0, 1, 2)}, 5)
+    later = expected_error(schedule, {step: parabola[step] for step in (0, 1, 2)}, 5, schedule.time)
     assert later == pytest.approx(rms(missed), rel=1e-3)
 
 

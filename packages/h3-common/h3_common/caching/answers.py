@@ -190,11 +190,13 @@ class Answers:
             course, negative = self._course(_GUIDED, stream), self._course(_NEGATIVE, stream)
             if len(course) < 2:
                 return None
-            risk = expected_error(self._schedule, course, step)
+            # The sound's noise level falls ever faster, and its errors grow with that. Fresh noise drowns this out.
+            clock = self._schedule.audio_sigma if stream and not self._form.noisy else self._schedule.time
+            risk = expected_error(self._schedule, course, step, clock)
             gaps = {at: course[at] - negative[at] for at in course if at in negative}
             if gap_move and len(gaps) >= 2:
                 gap_leverage = gap_move / self._euler_move(step, stream)
-                risk = max(risk, expected_error(self._schedule, gaps, step) * gap_leverage)
+                risk = max(risk, expected_error(self._schedule, gaps, step, clock) * gap_leverage)
             risks.append(risk * exposure(self._schedule, stream, step, content))
         return max(risks)
 

@@ -6,7 +6,7 @@ stand for a stream. Errors are root mean squares, in units of the noise.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 import numpy
@@ -18,6 +18,7 @@ from ..host.sampling import Shapes
 from ..model.schedule import Schedule
 from . import tuning
 
+Clock = Callable[[int], float]  # from a step
 Weights = dict[int, float]  # by computed step
 Course = Mapping[int, Tensor]  # samples of one stream by computed step, oldest first
 
@@ -49,14 +50,17 @@ def combine(factors: Iterable[float], tensors: Iterable[Tensor]) -> Tensor:
     return total
 
 
-def expected_error(schedule: Schedule, course: Course, step: int) -> float:
-    """Of a forecast of `step`, from the audit of the last step in `course`, which has two or more."""
+def expected_error(schedule: Schedule, course: Course, step: int, clock: Clock) -> float:
+    """Of a forecast of `step`, from the audit of the last step in `course`, which has two or more.
+
+    The error grows with the distance from the steps that are known, on the `clock` by which the stream changes.
+    """
     *earlier, last = course
     before = {other: course[other] for other in earlier}
     error = rms(_forecast(schedule, before, last, best_bend(schedule, before)) - course[last])
     if len(earlier) == 1:  # The first audit has only a step to repeat, so it measures the whole change.
-        return error * _reach(schedule, [last], step) / _reach(schedule, earlier, last)
-    return error * _reach(schedule, list(course), step) / _reach(schedule, earlier, last)
+        return error * _reach(clock, [last], step) / _reach(clock, earlier, last)
+    return error * _reach(clock, list(course), step) / _reach(clock, earlier, last)
 
 
 def past_error(schedule: Schedule, course: Course, step: int) -> float:
@@ -100,9 +104,9 @@ def _forecast(schedule: Schedule, course: Course, step: int, bend: float) -> Ten
     return combine(weights.values(), (course[other] for other in weights))
 
 
-def _reach(schedule: Schedule, known: Sequence[int], step: int) -> float:
+def _reach(clock: Clock, known: Sequence[int], step: int) -> float:
     """The error of a line through the last two steps `known` grows with the product of the distances to them."""
-    return math.prod(schedule.time(other) - schedule.time(step) for other in known[-2:])
+    return math.prod(clock(other) - clock(step) for other in known[-2:])
 
 
 def sample_count(shape: Sequence[int]) -> int:

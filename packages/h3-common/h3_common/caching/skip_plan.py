@@ -75,7 +75,11 @@ class SkipPlan:
         self._wanted = min(self._budget, round(len(_alternate(short_enough)) * self._growth))
         self._least = 1 if limits.asked_share else tuning.LEAST_SKIPS + traits.guided
         possible = self._continued(0, [])
-        self.steps = possible if len(possible) >= self._least else []  # those that are skipped if no audit objects
+        # The sound changes fastest in Euler's late steps, so audits often refuse those. A plan that needs one of them
+        # to be worth it would end as a single skip.
+        early = [step for step in possible if self.schedule.noise_removed(step) <= tuning.LARGEST_SHARE]
+        worth_it = len(possible) >= self._least and (limits.asked_share or len(early) >= tuning.LEAST_SKIPS)
+        self.steps = possible if worth_it else []  # those that are skipped if no audit objects
 
     @property
     def splits_steps(self) -> bool:
@@ -90,9 +94,17 @@ class SkipPlan:
         return self.traits.gap_moves[step] if step < len(self.traits.gap_moves) else 0.0
 
     def tolerance(self, skips: int) -> float:
-        """The risk that a step may carry in a run that skips so many. Fewer skips must beat a better alternative."""
+        """The risk that a step may carry in a run that skips so many. Fewer skips must beat a better alternative.
+
+        Under fresh noise they need not: with even one step less, the sampler draws other noise, and so another clip.
+        """
         mean_length = (self.schedule.time(0) - self.schedule.time(self.schedule.steps)) / self.schedule.steps
-        return tuning.TOLERATED_RISK * self._growth * mean_length * min(1, skips / max(1, len(self.steps)))
+        return (
+            tuning.TOLERATED_RISK
+            * self._growth
+            * mean_length
+            * (1 if self.noisy else min(1, skips / max(1, len(self.steps))))
+        )
 
     def skips_ahead(self, step: int, skipped: Sequence[int]) -> int:
         """How many more could be skipped, from `step` on."""
@@ -135,11 +147,13 @@ class SkipPlan:
         """Early on fresh noise decides what the clip will be, so a sampler that adds it skips late.
 
         Its steps take away the noise that they replace too. Those that are too long by that count are used last.
+        Every step from the first skip on is open, so that a skip which an audit refuses is only put off.
         """
         share = tuning.LARGEST_SHARE / (1 + self.traits.fresh_noise)
         short = [step for step in steps if self.schedule.noise_removed(step) <= share]
         preferred, widest = (sorted(_alternate(each[::-1])[: self._budget]) for each in (short, steps))
-        return preferred if len(preferred) == len(widest) else widest
+        skips = preferred if len(preferred) == len(widest) else widest
+        return [step for step in steps if skips and step >= skips[0]]
 
     def _can_heal(self, first: int, last: int) -> bool:
         """Whether the steps from `first` to `last` leave enough of the noise for the later ones to heal an error."""
@@ -166,6 +180,8 @@ class SkipPlan:
         in_a_row = skipped_in_a_row(step, skipped)
         if in_a_row == 0:
             return None
+        if self.noisy:
+            return IN_A_ROW
         first, reachable = step - in_a_row, len(skipped) + len(_alternate([at for at in self._open if at > step]))
         allowed = in_a_row < self.limits.most_in_a_row and first > _FIRST and self._can_heal(first, step)
         return None if allowed and reachable < self._wanted else IN_A_ROW
