@@ -1,7 +1,6 @@
 """Keep work within what GPU kernels can address. Past 32-bit offsets, most give noise and no error."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -71,20 +70,6 @@ class Limit:
     def within_reach(self, tensor: Tensor) -> Tensor:
         """The tensor itself, or a contiguous copy if its strides lead past the limit."""
         return tensor if self._reaches(tensor.shape, tensor.stride()) else tensor.contiguous()
-
-    def attend_within(self, attend: Attend, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-        """The same attention, from contiguous copies and in as few groups of heads as the limit allows."""
-        group = self._most_heads(q.shape, k.shape, heads)
-        if group >= heads:
-            return attend(self.within_reach(q), self.within_reach(k), self.within_reach(v), heads)
-        if group == 0 or q.ndim != 4 or k.shape[1] != heads:
-            raise RuntimeError(
-                f"A sequence of {k.shape[-2]:,} rows is past the attention kernel's 32-bit limit, and this call "
-                "cannot be split by heads. Sample a shorter or smaller clip."
-            )
-        groups = zip(*(tensor.chunk(math.ceil(heads / group), dim=1) for tensor in (q, k, v)), strict=True)
-        parts = [attend(q.contiguous(), k.contiguous(), v.contiguous(), q.shape[1]) for q, k, v in groups]
-        return torch.cat(parts, dim=1 if parts[0].ndim == 4 else 2)
 
     @functools.lru_cache(maxsize=16)  # noqa: B019  (limits are constants, and every block asks the same)
     def _admits(self, heads: int, q: View, k: View, v: View) -> bool:

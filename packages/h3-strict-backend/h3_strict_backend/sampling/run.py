@@ -162,6 +162,7 @@ class Verifier(Layer):
             call["latents"][0].device,
             call["payload"].get("layout"),
             self.record.roughness,
+            measured={answer["block"] for answer in self.record.answers},
             condition=str(call["options"].get("cond_or_uncond")),
             step=step,
             age=step + 1 - self._first_sparse,
@@ -216,7 +217,7 @@ def _rows_are_read(call: Call, index: int) -> bool:
     """Whether anything but block `index` gets the hidden state from the block before it."""
     if index == len(call["net"].blocks) or call["foreign"].keys() & {index - 1, index}:
         return True
-    outer = (layer for stage, layer in call["options"][LAYERS_KEY] if Stage.STACK_CACHE <= stage <= Stage.FOREIGN)
+    outer = (layer for stage, layer in call["options"][LAYERS_KEY] if stage <= Stage.FOREIGN)
     return any(layer.watches_blocks(call) and layer.reads_rows(call, index) for layer in outer)
 
 

@@ -39,6 +39,7 @@ class SparseCall:
     device: torch.device
     layout: Any  # the host's `PackedLayout`, or None
     known: dict[str, Roughness]  # by `name_of`, from the run's earlier calls
+    measured: set[int]  # the blocks that have been sparse before, so that all their heads are known
     condition: str
     step: int
     age: int  # in steps. The first sparse step has 1, and the one before it 0.
@@ -82,9 +83,10 @@ class SparseCall:
         # Where the rows could not be moved, only reference video makes copies of q, k and v worth their time.
         copies = self.order.rows if not self.in_order and self.order.moves_pieces else None
         sample = self._sample if copies is None else self._sample._replace(rows=copies[self._sample.rows])
-        self.blocks.append(
-            (index, name, SparseBlock(self.order, sample, copies, self.settings.ceiling, choice, to_try))
-        )
+        # Only a block that may break the ceiling waits for the device. The others are read when the model call ends.
+        ceiling, known = self.settings.ceiling, index in self.measured and name in self.known
+        safe = known and choice is not None and choice.error * tuning.SAFE_FACTOR <= ceiling
+        self.blocks.append((index, name, SparseBlock(self.order, sample, copies, ceiling, choice, to_try, not safe)))
         return self.blocks[-1][2]
 
     def enter_block(self, index: int, args: BlockArgs) -> None:
