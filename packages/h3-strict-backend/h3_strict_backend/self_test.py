@@ -68,11 +68,13 @@ class SelfTest:
         try:
             (error,) = reference.errors(attend(*self._inputs(self.device)).cpu()).values()
         except FellBack as raised:
-            raise Unavailable(mode, Lack(f"{failed}: the kernel {raised.what_happened}", way_out)) from raised
+            raise Unavailable(
+                mode, Lack(f"{failed}: the kernel {raised.what_happened}", way_out, raised.cause)
+            ) from raised
         except Exception as raised:  # A kernel may raise anything, and each is the answer that the trial asks for.
             if is_out_of_memory(raised):  # That says nothing of the kernel.
                 raise
-            raise Unavailable(mode, Lack(f"{failed} with {type(raised).__name__}: {raised}", way_out)) from raised
+            raise Unavailable(mode, Lack(f"{failed} with {type(raised).__name__}", way_out, str(raised))) from raised
         allowed = max(tolerance, 2 * torch.finfo(self.dtype).eps)
         if not error <= allowed:  # NaN fails this test too.
             wrong = f"{error:.1%} from the reference, {allowed:.1%} allowed"

@@ -117,6 +117,18 @@ class TestTheChoice:
         assert "passed over" in line
         assert re.search(reason, line)
 
+    @pytest.mark.parametrize("mode", ["sage", "xformers"])
+    @pytest.mark.parametrize("from_the_start", [True, False])
+    def test_an_errors_own_words_stay_out_of_the_receipt(self, model, race, shown, mode, from_the_start):
+        def fail(_):
+            raise OSError("/home/somebody/kernel.so")
+
+        race.faults = {mode: fail} if from_the_start else {}
+        patched, race.faults = strict(model), {mode: fail}
+        sample(patched, replace(JOB, steps=1))
+        assert re.search(f"\n{mode}: passed over, .*OSError", shown[-1])
+        assert "somebody" not in shown[-1]
+
     def test_when_none_is_accurate_enough_the_advice_works(self, model, race):
         race.faults = dict.fromkeys(STAND_INS, lambda answer: answer * 1.0015)
         with pytest.raises(RuntimeError, match=r"fastest is unavailable.*within max_error 0.001") as raised:

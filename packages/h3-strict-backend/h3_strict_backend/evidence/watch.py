@@ -49,12 +49,12 @@ class Sign:
 
 
 class FellBack(RuntimeError):
-    def __init__(self, mode: str, what_happened: str) -> None:
+    def __init__(self, mode: str, what_happened: str, cause: str = "") -> None:
         super().__init__(
-            f"The {mode} kernel {what_happened}. H3 Strict Attention allows no fallback. "
+            f"The {mode} kernel {what_happened}{cause and f' ({cause})'}. H3 Strict Attention allows no fallback. "
             "Update or reinstall that kernel's package, or choose another mode."
         )
-        self.what_happened = what_happened
+        self.what_happened, self.cause = what_happened, cause
 
 
 class KernelWatch(TorchFunctionMode):
@@ -109,7 +109,7 @@ class KernelWatch(TorchFunctionMode):
             return True
         if isinstance(error, FellBack | torch.OutOfMemoryError):
             raise error
-        raise FellBack(self._mode, f"failed with {type(error).__name__}: {str(error).rstrip('.')}") from error
+        raise FellBack(self._mode, f"failed with {type(error).__name__}", str(error)) from error
 
 
 class AttentionWatch(TorchFunctionMode):

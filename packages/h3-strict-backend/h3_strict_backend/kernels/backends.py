@@ -14,7 +14,8 @@ from .needs import Lack, Need, Target
 
 class Unavailable(RuntimeError):
     def __init__(self, mode: str, lack: Lack) -> None:
-        super().__init__(f"{mode} is unavailable in this ComfyUI runtime: {lack.constraint}. {lack.way_out}")
+        cause = f" ({lack.cause})" if lack.cause else ""
+        super().__init__(f"{mode} is unavailable in this ComfyUI runtime: {lack.constraint}{cause}. {lack.way_out}")
         self.lack = lack
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from .. import tuning
 from .._common.host.out_of_memory import is_out_of_memory
 from .._common.model.limits import Span
+from .._common.node.report import log
 from ..evidence.reference import SOUND, Errors, Reference, worst
 from ..evidence.watch import FellBack
 from .kernel import CallSize, Kernel
@@ -135,11 +136,13 @@ class Contest:
                     found.seconds = min(found.seconds, (time.perf_counter() - started) / share)
                     found.errors = found.errors or reference.errors(result)
                     del result
-                except FellBack as error:
-                    found.failure = f"it {error.what_happened}"
                 except Exception as error:  # noqa: BLE001  (whatever a kernel raises is the result of its trial)
-                    found.failure = f"it failed with {type(error).__name__}: {error}"
-                    found.ran_out_of_memory = is_out_of_memory(error)
+                    # The error's own words may hold a path, so only the log gets them.
+                    log.info("[%s] %s failed its trial: %s", tuning.TITLE, one.mode, error)
+                    failed = (
+                        error.what_happened if isinstance(error, FellBack) else f"failed with {type(error).__name__}"
+                    )
+                    found.failure, found.ran_out_of_memory = f"it {failed}", is_out_of_memory(error)
                 del keys
         return measured
 

@@ -42,7 +42,7 @@ class Fastest:
     def kernel(self, mode: str) -> Kernel:
         if lack := self.unavailable.get(mode):
             constraint = f"earlier segments ran on {mode}, but now {lack.constraint}"
-            raise Unavailable(FASTEST, Lack(constraint, lack.way_out))
+            raise Unavailable(FASTEST, lack._replace(constraint=constraint))
         return self.candidates[mode]
 
     def choose(self, inputs: list[Tensor], heads: int, rows: Rows | None) -> tuple[str, bool, str]:
@@ -73,12 +73,12 @@ class Fastest:
         )
         for found in sorted(ranking.measurements, key=lambda found: (bool(found.failure), found.seconds)):
             if found.failure:
-                yield f"{found.mode}: passed over, as {found.failure.splitlines()[0]}"
+                yield f"{found.mode}: passed over, as {found.failure}"
                 continue
             verdict = ", chosen" * (found is best) if found.within(self.max_error) else ", passed over: above max_error"
             yield f"{found.mode}: {_time(found.seconds)}, {listed(found.errors)}{verdict}"
         for mode, lack in self.unavailable.items():
-            yield f"{mode}: passed over, as {lack.constraint.splitlines()[0]}"
+            yield f"{mode}: passed over, as {lack.constraint}"
 
     def _none_is_good_enough(self, ranking: Ranking) -> Lack:
         errors = {found.mode: worst(found.errors) for found in ranking.measurements if not found.failure}

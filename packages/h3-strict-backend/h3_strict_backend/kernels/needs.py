@@ -21,6 +21,7 @@ class Target(NamedTuple):
 class Lack(NamedTuple):
     constraint: str
     way_out: str
+    cause: str = ""  # Another program's words. They may hold a path, so a refusal gives them and a receipt does not.
 
 
 Need = Callable[[Target], Lack | None]
@@ -95,7 +96,7 @@ def kitchen(_: Target) -> Lack | None:
     try:
         import comfy_kitchen
     except ImportError as error:
-        return Lack(f"comfy-kitchen is missing ({error})", _UPDATE_KITCHEN)
+        return Lack("comfy-kitchen is missing", _UPDATE_KITCHEN, str(error))
     if not hasattr(comfy_kitchen, "int8_attention_is_available"):
         return Lack("this comfy-kitchen has no int8 attention kernels", _UPDATE_KITCHEN)
     return None
@@ -110,7 +111,7 @@ def int8_kernels(target: Target) -> Lack | None:
     status = comfy_kitchen.list_backends()["hip" if torch.version.hip else "cuda"]
     if status["available"] if torch.version.hip else torch.cuda.get_device_capability(target.device) < (7, 5):
         return _too_old(target, "SM 7.5 (RTX 20), RDNA3")
-    return Lack(f"comfy-kitchen has no compiled kernels for this GPU ({status['unavailable_reason']})", _UPDATE_KITCHEN)
+    return Lack("comfy-kitchen has no compiled kernels for this GPU", _UPDATE_KITCHEN, status["unavailable_reason"])
 
 
 def replaced(name: str, replacement: object) -> Lack:
