@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -116,8 +116,9 @@ class Judge:
             dense.reset_mock()
 
         sdpa = comfy.ops.scaled_dot_product_attention
+        kernel: AbstractContextManager[list[KernelCall]] = plain_sol.installed() if plain_kernel else nullcontext([])
         with (
-            plain_sol.installed() if plain_kernel else nullcontext([]) as calls,
+            kernel as calls,
             mock.patch.object(comfy.ops, "scaled_dot_product_attention", wraps=sdpa) as dense,
             giving(self.source, self.heads, self.depth, judge),
         ):

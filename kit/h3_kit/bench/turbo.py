@@ -3,8 +3,8 @@
 import copy
 import re
 import statistics
-from collections.abc import Callable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from ..server import Server
@@ -62,12 +62,18 @@ def print_table(
         small = template.shrunk(Size(64, 64, 5), texts[0], template.has_turbo_switch)
         return sum(sample(server, small).steps) <= MOST_STEPS
 
-    def row(template: official.Template) -> list[str]:
-        found = [compare(server, build(template, text), sample) for text in texts]
+    def rows(template: official.Template) -> Iterator[list[str]]:
+        prompts = {text: build(template, text) for text in texts}
+        yield row(f"`{template.name}`", prompts.values())
+        if template.name.endswith("minimax_h3_r2v"):
+            yield row("The same with a reference video", map(with_a_reference_video, prompts.values(), texts))
+
+    def row(name: str, prompts: Iterable[Prompt]) -> list[str]:
+        found = [compare(server, prompt, sample) for prompt in prompts]
         streams = list(zip(*(each.decibels for each in found), strict=True))
         closeness = (" / ".join(f"{of(stream):.1f}" for stream in streams) for of in (statistics.fmean, min))
         return [
-            f"`{template.name}`",
+            name,
             str(found[0].steps),
             f"{statistics.fmean(f.share for f in found):.2f}",
             *closeness,
@@ -76,6 +82,6 @@ def print_table(
     table(
         f"The official turbo templates in mode sparse: the miniature at {SIZE}, {len(texts)} prompts, on "
         f"{device_name()}. dB are video / audio, against the dense clip",
-        ["Template", "Steps", "Share computed", "dB, mean", "dB, worst"],
-        map(row, islice(filter(is_short, templates), 1 if settings.quick else None)),
+        ["Template", "Steps", "Share computed, at most", "dB, mean", "dB, worst"],
+        chain.from_iterable(map(rows, islice(filter(is_short, templates), 1 if settings.quick else None))),
     )

@@ -44,14 +44,17 @@ class Override:
     def container_function(self, q: Any, k: Any, v: Any, heads: int, *args: Any, **kwargs: Any) -> Tensor:
         """What hosts from 0.32 call. No name here may hold a container's tensor, or int8 could not free it."""
         record, inputs = CallRecord.of(kwargs), [q, k, v]
-        kernel, queries = self._kernel(record, peeked(*inputs), heads), peeked(q)[0].numel()
-        block = self._sparse_block(record, *peeked(q, k), is_plain(*peeked(q, k), args, kwargs))
+        kernel, queries = self._kernel(record, inputs, heads), peeked(q).numel()
+        block = None
+        if record.sparse and record.block is not None:
+            plain = is_plain(peeked(q), peeked(k), args, kwargs)
+            block = record.sparse.block_for(record.block, record.in_block, peeked(q), peeked(k), plain)
         if block and block.choice:
-            result = self._attend_sparsely(record, kernel, block, taken(*inputs), kwargs)
+            result = self._attend_sparsely(record, kernel, block, inputs, kwargs)
         else:
             if block:
-                with _timed(record, peeked(q)[0].device, sparse=True, queries=0):
-                    block.try_forms(*peeked(*inputs))
+                with _timed(record, peeked(q).device, sparse=True, queries=0):
+                    block.try_forms(*map(peeked, inputs))
             result = self._attend_densely(record, kernel, inputs, heads, args, kwargs)
         # The call counts only now, because a caller may catch the backend's error and fall back to another.
         record.found.calls += 1
@@ -67,26 +70,21 @@ class Override:
         mending = dense + size.query_bytes
         return size.keys * _ROPE_VALUES * size.itemsize + max(checking, sol.workspace(size), mending)
 
-    def _kernel(self, record: CallRecord, inputs: list[Tensor], heads: int) -> Kernel:
+    def _kernel(self, record: CallRecord, inputs: list[Any], heads: int) -> Kernel:
         if isinstance(self.dense, Kernel):
             return self.dense
         found = record.found
         if not (record.run.backend or found.backend):
-            found.backend, found.held, found.trial = self.dense.choose(inputs, heads, record.rows)
+            found.backend, found.held, found.trial = self.dense.choose(map(peeked, inputs), heads, record.rows)
         return self.dense.kernel(record.run.backend or found.backend)
 
-    def _sparse_block(self, record: CallRecord, q: Tensor, k: Tensor, plain: bool) -> SparseBlock | None:
-        if record.sparse is None or record.block is None:
-            return None
-        return record.sparse.block_for(record.block, record.in_block, q, k, plain)
-
     def _attend_sparsely(
-        self, record: CallRecord, kernel: Kernel, block: SparseBlock, inputs: list[Tensor], kwargs: dict[str, Any]
+        self, record: CallRecord, kernel: Kernel, block: SparseBlock, inputs: list[Any], kwargs: dict[str, Any]
     ) -> Tensor:
         def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return self._named(record, kernel, [q, k, v], q.shape[1], (), kwargs)
 
-        q, k, v = inputs
+        q, k, v = map(taken, inputs)
         if not (record.run.kernels or record.found.kernels):  # The fingerprint names the dense kernel in any case.
             dense(q[:, :1, : sol.TILE], k[:, :1].clone(), v[:, :1])
         if sol.SPARSE not in record.shapes:
@@ -99,7 +97,7 @@ class Override:
         self, record: CallRecord, kernel: Kernel, inputs: list[Any], heads: int, args: Any, kwargs: dict[str, Any]
     ) -> Tensor:
         """PyTorch attention, which ComfyUI runs unasked, needs no check. The others get one in each block, once."""
-        q, k, v = peeked(*inputs)
+        q, k, v = map(peeked, inputs)
         reference, device, queries = None, q.device, q.numel()
         due = record.block is not None and str(record.block) not in record.run.dense_errors
         if due and kernel.backend.sign and is_plain(q, k, args, kwargs):
@@ -119,7 +117,7 @@ class Override:
         self, record: CallRecord, kernel: Kernel, inputs: list[Any], heads: int, args: Any, kwargs: dict[str, Any]
     ) -> Tensor:
         """Call the kernel, and note its name. Torch chooses among its own by the call's shape."""
-        q, k, v = peeked(*inputs)
+        q, k, v = map(peeked, inputs)
         shape = q.shape, q.dtype, q.device, v.stride()
         record.found.past_limit += not kernel.backend.limit.admits(q, k, v, heads)
         del q, k, v

@@ -1,6 +1,6 @@
 """The mode `fastest`: choose a backend at a run's first attention call, and hold that choice for later runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -45,7 +45,7 @@ class Fastest:
             raise Unavailable(FASTEST, lack._replace(constraint=constraint))
         return self.candidates[mode]
 
-    def choose(self, inputs: list[Tensor], heads: int, rows: Rows | None) -> tuple[str, bool, str]:
+    def choose(self, inputs: Iterable[Tensor], heads: int, rows: Rows | None) -> tuple[str, bool, str]:
         """The winner, whether an earlier run found it, and the receipt's lines on the contest."""
         q, k, v = (x if x.ndim == 4 else x.unflatten(2, (heads, -1)).transpose(1, 2) for x in inputs)
         key = _key(Target(q.device, q.dtype, q.shape[-1]))

@@ -54,9 +54,9 @@ class Kernel:
     def __call__(self, q: Any, k: Any, v: Any, heads: int, *args: Any, **kwargs: Any) -> Tensor:
         """As the host's function. Containers stay closed, so that int8 can free its inputs once they are quantised."""
         limit, attend = self.backend.limit, partial(self._padded, args, kwargs)
-        if not self.backend.queries_per_score and limit.admits(*peeked(q, k, v), heads):
+        if not self.backend.queries_per_score and limit.admits(peeked(q), peeked(k), peeked(v), heads):
             return self._proven(args, kwargs, q, k, v, heads)
-        q, k, v = taken(q, k, v)
+        q, k, v = map(taken, (q, k, v))
         if not is_plain(q, k, args, kwargs):
             q, k, v = map(limit.within_reach, (q, k, v))
             if limit.admits(q, k, v, heads):
@@ -108,13 +108,13 @@ class Kernel:
         return KernelWatch(self.mode, self.backend.sign).prove(attend) if self.backend.sign else attend()
 
 
-def peeked(*inputs: Any) -> list[Tensor]:
-    """From ComfyUI 0.32, q, k and v come in containers. This leaves them there."""
-    return [each if isinstance(each, Tensor) else each.peek() for each in inputs]
+def peeked(given: Any) -> Tensor:
+    """From ComfyUI 0.32, q, k and v come in containers. This leaves the tensor in its own."""
+    return given if isinstance(given, Tensor) else given.peek()
 
 
-def taken(*inputs: Any) -> list[Tensor]:
-    return [each if isinstance(each, Tensor) else each.take() for each in inputs]
+def taken(given: Any) -> Tensor:
+    return given if isinstance(given, Tensor) else given.take()
 
 
 def is_plain(q: Tensor, k: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:

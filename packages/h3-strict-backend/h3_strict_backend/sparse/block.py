@@ -64,12 +64,13 @@ class SparseBlock:
     def try_forms(self, q: Tensor, k: Tensor, v: Tensor) -> None:
         """Call this once for each group of heads. The block's first few stand for all."""
         heads = min(q.shape[1], math.ceil(len(self.sample.rows) / tuning.TRIED_ONE_IN) - self.heads_seen)
+        count = q.shape[1]
         if self.to_try and heads > 0:
-            few = [x[:, :heads] for x in (q, k, v)]
-            reference = self._reference(*few)
+            q, k, v = (x[:, :heads] for x in (q, k, v))
+            reference = self._reference(q, k, v)
             for form in self.to_try:
-                self._note(form, reference.squared_errors(self._sparse(*few, form, tuning.TRIED_KEPT)))
-        self.heads_seen += q.shape[1]
+                self._note(form, reference.squared_errors(self._sparse(q, k, v, form, tuning.TRIED_KEPT)))
+        self.heads_seen += count
 
     def outcome(self, known: Roughness, read: Callable[[list[Tensor]], Any]) -> tuple[Roughness, Errors]:
         """What is now known of the block, and the errors of its answer. `read` joins groups into a list of heads."""
