@@ -24,8 +24,8 @@ def _mode(name: str) -> Any:
         options=list(REQUESTS),
         default=AUTO,
         tooltip="auto: splits the work only as far as the clip needs, and further if memory runs out all the same. "
-        "normal: splits attention only, which saves little on a GPU. low_vram: about a fifth of the working memory, "
-        "a few percent slower. ultra_low_vram: less again, by using system RAM, and slower.",
+        "normal: splits attention only, which saves little on a GPU. low_vram: about a quarter of a step's memory, "
+        "and a little slower. ultra_low_vram: less again, by using system RAM, and slower.",
     )
 
 

@@ -1,6 +1,6 @@
 """The H3_ATTENTION_CHUNK_STATE socket: one plain dict, filled in as a run goes and reset by the next."""
 
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from .settings import AUTO
 
@@ -37,33 +37,17 @@ class State(TypedDict):
 
 
 def fresh(mode: str, chunk_tokens: int) -> State:
-    return State(
-        enabled=True,
-        reason="query chunking active",
-        chunk_tokens=chunk_tokens,
-        calls=0,
-        chunked_calls=0,
-        max_sequence_tokens=0,
-        max_chunks_per_call=0,
-        mode=None if mode == AUTO else mode,
-        mode_reason="the model has not run yet",
-        cuts="",
-        peak_bytes=0,
-        peak_measured=False,
-        streamed_blocks=0,
-        stock_parts=[],
-        stock_peak_bytes=0,
-        wrappers=[],
-        unproved=[],
-        uncounted=[],
-        recovered=[],
-        recoveries=0,
-        pauses_compile=False,
-        started=False,
-        finished=False,
-        left_behind="",
-        advice="Check that the sampler gets its model or guider from the node that made this state.",
-    )
+    """Before a run. The fields that are not named here are zero, false or empty."""
+    empty = {name: kind() for name, kind in State.__annotations__.items() if name != "mode"}
+    named = {
+        "enabled": True,
+        "reason": "query chunking active",
+        "chunk_tokens": chunk_tokens,
+        "mode": None if mode == AUTO else mode,
+        "mode_reason": "the model has not run yet",
+        "advice": "Check that the sampler gets its model or guider from the node that made this state.",
+    }
+    return cast(State, empty | named)
 
 
 def count_call(state: State, rows: int, chunks: int) -> None:

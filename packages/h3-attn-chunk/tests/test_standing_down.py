@@ -4,7 +4,7 @@ import pytest
 import torch
 from comfy.ldm.minimax import model as h3
 
-from h3_attn_chunk.chunked.deferred import deferred as embedded
+from h3_attn_chunk.chunked.ends import deferred as embedded
 from h3_attn_chunk.planning.hindrances import Hindrance, foreseen
 from h3_kit import quantised
 from h3_kit.foreign import as_a_host_update

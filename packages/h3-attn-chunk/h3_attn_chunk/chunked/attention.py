@@ -17,7 +17,6 @@ from .._common.model.attention import OVERRIDE_SLOT
 from .._common.model.attention_chunks import attend_in_chunks
 from .._common.model.limits import Attend, Span, even_spans, spans
 from ..host import blocks, kernels
-from ..ladder import kernel_check
 from ..ladder.parts import ATTENTION
 from ..planning.cuts import Cuts
 from ..planning.hindrances import Hindrance as H
@@ -36,7 +35,7 @@ def attend(
         options = {key: value for key, value in options.items() if key != OVERRIDE_SLOT}
     overridden = bool(chosen or host.attention.replaced_attention()) or host.attention.prefers_attention(attn)
     cuts_for = partial(setup.cuts, x, attn, overridden=overridden)
-    met = H.WHOLE_KERNEL if kernel_check.needs_all_heads(source, attn, x, options) else H.NONE
+    met = H.WHOLE_KERNEL if source.kernel_needs_all_heads(attn, x, options) else H.NONE
     met |= H.WHOLE_PROJECTIONS if inputs.whole else H.NONE
     if setup.grade.groups:  # Few groups may need more than the one that the plan has counted on.
         met |= in_force(setup.sizes, setup.findings.hindrances, setup.grade.cuts_theirs) & H.UNSLICED_QKV

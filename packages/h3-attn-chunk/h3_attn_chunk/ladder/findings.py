@@ -32,7 +32,7 @@ class Findings:
     wrappers: set[str] = field(default_factory=set)  # modules that we do not know, and that ran on chunks
     faults: dict[Any, str | None] = field(default_factory=dict)  # of each module or kernel that was given a sample
     sliceable: dict[Any, bool] = field(default_factory=dict)  # of each qkv projection with bypass adapters
-    tried_at_length: set[bool] = field(default_factory=set)  # in this model call: see `kernel_check`
+    tried_at_length: set[bool] = field(default_factory=set)  # in this model call, by whether a short sample failed
     _stock: dict[tuple[str, str], set[int]] = field(default_factory=dict)  # by part and reason, its blocks
 
     def note(self, hindrance: H, part: str, index: int | None, why: str) -> None:

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._common import host
 from .._common.host.layouts import layout_name
+from .._common.model.attention import owner
 from .._common.model.limits import Span
-from ..host import adapters, slicing, weights
+from ..host import adapters, kernels, slicing, weights
 from ..host.modules import RowWise, with_parts
 from ..planning.hindrances import Hindrance as H
+from ..tuning import CHECK_ROWS
 from . import obstacles, sample_checks
 from .findings import Findings
 
@@ -96,6 +99,37 @@ class PartSource:
                 part = casts.enter_context(self.hold("qkv_proj", linear, like))
             self.findings.hindrances |= H.UNSLICED_QKV
             yield part
+
+    def kernel_needs_all_heads(self, attn: Any, x: Tensor, options: host.Options) -> bool:
+        """Of the kernel that `attn` would call with these options. It gets no sample unless it has to be cut."""
+        findings, replaced = self.findings, host.attention.replaced_attention()
+        if (kernel := replaced or kernels.their_override(options, findings.trusts_override)) is None:
+            return False
+        findings.hindrances |= H.THEIR_KERNEL if replaced else H.THEIR_OVERRIDE
+        name = f"its kernel {owner(kernel)}"
+        if not self.cuts_theirs:
+            findings.note_spared("attention", self.index, f"{name} is another pack's")
+            return True
+        fault = findings.faults[name] = findings.faults.get(name) or self._kernel_fault(attn, x, options)
+        findings.note_sampled(f"the attention kernel {owner(kernel)}", fault)
+        if fault:
+            findings.note(H.WHOLE_KERNEL, "attention", self.index, f"{name} {fault}")
+        return bool(fault)
+
+    def _kernel_fault(self, attn: Any, x: Tensor, options: host.Options) -> str | None:
+        """A kernel may act only in some blocks or steps, so it gets a short sample before each attention.
+
+        It may also act only at the clip's length, so once in a model call it gets two heads of that length. If it
+        refuses the short sample only in some blocks, those are where it acts, and one of them gets the long one too.
+        """
+        attend, tried = partial(host.attention.attend, attn, options=options), self.findings.tried_at_length
+        fault = sample_checks.head_fault(attend, x, attn.head_dim, attn.heads, 2 * CHECK_ROWS)
+        refused = fault == sample_checks.REFUSES
+        # The scores of two whole heads are more than a chunked block holds.
+        if refused not in tried and (refused or not (fault or self.findings.builds_scores)):
+            tried.add(refused)
+            return sample_checks.head_fault(attend, x, attn.head_dim, 2, len(x))
+        return None if refused else fault
 
     def _adapters_slice(self, linear: Any, forwards: Sequence[Any], like: Tensor) -> bool:
         if forwards and linear not in self.findings.sliceable:

@@ -61,6 +61,7 @@ def cut(s: Sizes, grade: Grade, hindrances: H = H.NONE) -> Cuts:
     no_gain = H.WHOLE_KERNEL in hindrances and H.UNSLICED_QKV not in hindrances and _is_plain(s, hindrances)
     uncut = (grade.groups == 1 or no_gain) and not s.overflows
 
+    groups: tuple[int, ...]
     if uncut or H.WHOLE_PROJECTIONS in hindrances:
         qkv_rows, groups, heads = rows, (s.heads,), most_heads
     elif hindrances & (H.UNSLICED_QKV | H.WHOLE_KERNEL):

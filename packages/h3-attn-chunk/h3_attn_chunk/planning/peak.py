@@ -4,7 +4,7 @@ A call is a sequence of phases, and its peak is that of the largest.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from .._common.memory import footprint as stock
 from .._common.memory.sizes import PROJECTIONS, Sizes
@@ -80,7 +80,7 @@ class _BlockPhases:
         normed, kept_input = rows * s.hidden * s.itemsize, s.width_bytes * cuts.keeps_input(s.rows)
         phases, finished = [], 0
         for number, group in enumerate(cuts.groups, start=1):
-            projected = replace(self._cast_ahead, heads=group) if sliced else self._cast_ahead
+            projected = replace(s.cast_ahead(), heads=group) if sliced else s.cast_ahead()
             # On all rows the projection's output is the group's q, k and v. Chunks are copied into those.
             qkv, buffers = 3 * group * head, 3 * group * head * (rows < s.rows)
             output = stock.module_bytes(projected, rows, "qkv_proj")
@@ -103,12 +103,12 @@ class _BlockPhases:
         chunk = rows * s.inner * s.itemsize
         heads = chunk if self.offloads else s.rows * s.inner * s.itemsize
         joined = chunk * (self.offloads or len(self.cuts.groups) > 1)
-        projecting = self._held(s.inner) + joined + stock.module_bytes(self._cast_ahead, rows, "out_proj")
+        projecting = self._held(s.inner) + joined + stock.module_bytes(s.cast_ahead(), rows, "out_proj")
         return heads + max(self._casting(s.inner), projecting)
 
     def _mlp(self, rows: int) -> float:
         s = self.s
-        working = max(stock.norm_bytes(s, rows), rows * s.hidden * s.itemsize + stock.mlp_bytes(self._cast_ahead, rows))
+        working = max(stock.norm_bytes(s, rows), rows * s.hidden * s.itemsize + stock.mlp_bytes(s.cast_ahead(), rows))
         casting = max(self._casting(2 * s.ffn), self._held(2 * s.ffn) + self._casting(s.ffn))
         return max(casting, self._held(3 * s.ffn) + working)
 
@@ -139,7 +139,3 @@ class _BlockPhases:
         """What the host holds while it merges a LoRA into a weight."""
         s = self.s
         return MERGING_COPIES * FP32 * max(3 * s.inner, 2 * s.ffn) * s.hidden * (H.MERGED_WEIGHTS in self.hindrances)
-
-    @cached_property
-    def _cast_ahead(self) -> Sizes:
-        return self.s.cast_ahead()

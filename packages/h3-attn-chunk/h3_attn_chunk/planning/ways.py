@@ -38,11 +38,6 @@ def grades(settings: Settings, s: Sizes, found: H = H.NONE) -> dict[Grade, int]:
     return peaks
 
 
-def halvings(tokens: int) -> list[int]:
-    """`tokens`, and the powers of two below it that the node accepts."""
-    return [tokens, *(2**power for power in range(15, 0, -1) if LEAST_TOKENS <= 2**power < tokens)]
-
-
 def _candidates(settings: Settings, s: Sizes) -> Iterator[Grade]:
     tokens = settings.chunk_tokens
     if settings.mode != AUTO:
@@ -57,8 +52,9 @@ def _candidates(settings: Settings, s: Sizes) -> Iterator[Grade]:
             for parts in some_parts:
                 rows = max(padded(-(-s.rows // parts)), tuning.LEAST_CHUNK)
                 yield Grade(LOW, min(rows, tokens) if settings.asks_for_small_parts else rows, groups)
+    halvings = [2**power for power in range(15, 0, -1) if LEAST_TOKENS <= 2**power < tokens]
     for mode in dict.fromkeys(_on_device(mode, s) for mode in MODES[max(1, MODES.index(settings.ceiling)) :]):
-        yield from (Grade(mode, fewer) for fewer in halvings(tokens))
+        yield from (Grade(mode, fewer) for fewer in (tokens, *halvings))
 
 
 def _on_device(mode: str, s: Sizes) -> str:

@@ -29,7 +29,7 @@ def next_step(run: ChunkedRun) -> str:
         if run.settings.mode == AUTO:
             return "Nothing to change: there was enough memory. It will save more when a clip needs that."
         return f"To save more memory, {_to_low_vram(run.settings)}."
-    hindered = run.grade.chunks_blocks and (left_behind(run) or _attention_at_the_peak(run) or _whole_parts(run))
+    hindered = left_behind(run) or _attention_at_the_peak(run) or _whole_parts(run)
     return " ".join(filter(None, [*state["recovered"], unproved(state), hindered])) or "Nothing to change."
 
 
@@ -59,16 +59,15 @@ def after_running_out(run: ChunkedRun) -> str:
     if better:
         grade = fitting[0] if fitting else min(better, key=better.__getitem__)
         # Only `auto` cuts other packs' code after a failure, whether or not the plan has foreseen that code.
-        inputs = {settings.mode_input: AUTO if grade.cuts_theirs else grade.mode, "chunk_tokens": grade.chunk_tokens}
-        change = Advice(settings.node, "lower peak", inputs, better[grade])
+        mode = AUTO if grade.cuts_theirs else grade.mode
+        change = Advice(settings.node, "lower peak", {settings.mode_input: mode, "chunk_tokens": grade.chunk_tokens})
         outlook = "which should fit" if fitting else "which may still be too much"
         said.append(f"On {settings.node}, {change.give()}. That needs about {size(better[grade])}, {outlook}.")
     elif settings.node:
         said.append("No other setting would need less.")
     if not fitting:
         said.append(_shorter(run, grade, room))
-    if run.grade.chunks_blocks:
-        said.append(left_behind(run) or _attention_at_the_peak(run))
+    said.append(left_behind(run) or _attention_at_the_peak(run))
     if parts := "; ".join(run.findings.stock_parts()):
         said.append(f"These parts may take more than is counted: {parts}.")
     return " ".join(filter(None, said))
@@ -86,14 +85,14 @@ def _shorter(run: ChunkedRun, grade: Grade, room: float) -> str:
 
 def _attention_at_the_peak(run: ChunkedRun) -> str:
     """Names a node that has replaced the attention, and says what going without it gains."""
-    if (replaced := run.findings.replaced_attention) is None:
+    if (replaced := run.findings.replaced_attention) is None or not run.grade.chunks_blocks:
         return ""
     if run.in_fp16:  # where that is how packs keep H3's large values from overflowing
         return (
             f"Another pack's attention ({replaced.owner}) takes the most memory. Keep it if it is what makes fp16 work."
         )
     sizes, gone = run.sizes_seen(), H.WHOLE_ATTENTION | (H.THEIR_BLOCK if replaced.with_block else H.NONE)
-    bare = replace(sizes, own_attention=0, own_block=sizes.own_block and not replaced.with_block)
+    bare = replace(sizes, own_attention=False, own_block=sizes.own_block and not replaced.with_block)
     leanest = Grade(run.grade.mode, run.settings.chunk_tokens)
     without = math.ceil(ALLOWANCE * peak_bytes(bare, leanest, run.findings.hindrances & ~gone))
     removal = Advice(f"the node that sets {replaced.owner}", "lower peak", amount=without, action="remove")
