@@ -7,8 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from .._common.model.attention import owner
-
 RowWise = Callable[[Tensor], Tensor]  # from `[rows, inputs]` to `[rows, outputs]`
 ABSENT = object()  # as the value of an attribute: the module does not have it
 
@@ -18,24 +16,13 @@ def without_hooks() -> dict[str, Any]:
     return {"_forward_hooks": {}, "_forward_pre_hooks": {}}
 
 
-def has_hooks(module: Any) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def hooks_of(module: Any) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def is_class_method(module: Any, name: str, method: Any) -> bool:
     """Whether `method` is the module's own. Undoing an object patch leaves that bound on the instance."""
     return method == getattr(type(module), name).__get__(module)
-
-
-def left_behind(model: Any) -> str:
-    """Whose hook or `_forward` is on a MODEL's network itself. Unlike a patch, that stays when its node is removed."""
-    net, path = model.model.diffusion_model, "diffusion_model._forward"
-    found = [
-        hook for part in net.modules() for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
-    ]
-    forward = model.object_patches_backup.get(path, vars(net).get("_forward"))
-    found += [] if forward is None or is_class_method(net, "_forward", forward) else [forward]
-    return owner(found[0]) if found else ""
 
 
 def with_parts(module: Any, **parts: Any) -> Any:

@@ -104,4 +104,4 @@ def _alteration(module: Any, adapted: bool = False) -> str | None:
         on_module = None if adapted and name == "forward" else own_forward(module, name)
         if forward := on_module or replaced_on_class(module, name):
             return f"has its forward replaced by {owner(forward)}"
-    return "has a forward hook" if modules.has_hooks(module) else None
+    return "has a forward hook" if modules.hooks_of(module) else None

@@ -1,12 +1,15 @@
 """What keeps a model from the lowest peak: foreseen before a run, and noted again during it."""
 
+from collections.abc import Iterator
 from enum import Flag, auto
 from typing import Any
 
 from .._common.host import patches
 from .._common.host.attention import replaced_attention
 from .._common.host.layouts import W4A8, kitchen_is_eager, layout_name
+from .._common.host.model import uncompiled
 from .._common.memory.sizes import Sizes
+from .._common.model.attention import owner
 from ..host import kernels, modules, slicing, weights
 
 
@@ -73,12 +76,10 @@ def foreseen(model: Any, model_options: dict[str, Any]) -> Hindrance:
     """Of a MODEL that need not be loaded yet."""
     net = model.get_model_object("diffusion_model")
     patched = set(patches.replaced_parts(model))
-    for path, module in net.named_modules():
-        hooked = modules.has_hooks(module) or f"diffusion_model.{path}.forward" in model.object_patches
-        replaced = any(patches.replaced_on_class(module, name) for name in weights.FORWARDS)
-        if (hooked or replaced) and not path.startswith("token_refiner"):
-            parent, _, name = path.rpartition(".")
-            patched.add("block" if parent == "blocks" else name)
+    for name, path, module in _parts_that_matter(net):
+        replaced = any(patches.replaced_on_class(module, method) for method in weights.FORWARDS)
+        if replaced or modules.hooks_of(module) or f"diffusion_model.{path}.forward" in model.object_patches:
+            patched.add(name)
     found = _those_that_apply(
         {
             H.THEIR_OVERRIDE: kernels.their_override(
@@ -93,6 +94,23 @@ def foreseen(model: Any, model_options: dict[str, Any]) -> Hindrance:
     for half in (part for part in net.blocks.modules() if hasattr(part, "qkv_proj") or hasattr(part, "fc2")):
         found |= _of_formats(half, kitchen_is_eager(model.load_device))
     return found
+
+
+def left_behind(model: Any) -> str:
+    """Whose hook or `_forward` is on a MODEL's network itself. Unlike a patch, that stays when its node is removed."""
+    net = uncompiled(model.model.diffusion_model)
+    found = [hook for _, _, module in _parts_that_matter(net) for hook in modules.hooks_of(module)]
+    forward = model.object_patches_backup.get("diffusion_model._forward", net._forward)
+    found += [] if modules.is_class_method(net, "_forward", forward) else [forward]
+    return owner(found[0]) if found else ""
+
+
+def _parts_that_matter(net: Any) -> Iterator[tuple[str, str, Any]]:
+    """Each with its name in `_OF_PATCHED`, and its path."""
+    for path, module in net.named_modules():
+        parent, _, name = path.rpartition(".")
+        if (name := "block" if parent == "blocks" else name) in _OF_PATCHED and not path.startswith("token_refiner"):
+            yield name, path, module
 
 
 def _of_formats(half: Any, eager: bool) -> Hindrance:

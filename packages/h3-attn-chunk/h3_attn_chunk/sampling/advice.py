@@ -29,8 +29,9 @@ def next_step(run: ChunkedRun) -> str:
         if run.settings.mode == AUTO:
             return "Nothing to change: there was enough memory. It will save more when a clip needs that."
         return f"To save more memory, {_to_low_vram(run.settings)}."
-    hindered = left_behind(run) or _attention_at_the_peak(run) or _whole_parts(run)
-    return " ".join(filter(None, [*state["recovered"], unproved(state), hindered])) or "Nothing to change."
+    named = [_attention_at_the_peak(run), left_behind(run)]
+    hindered = named if any(named) else [_whole_parts(run)]
+    return " ".join(filter(None, [*state["recovered"], unproved(state), *hindered])) or "Nothing to change."
 
 
 def against_overflow(settings: Settings) -> str:
@@ -67,7 +68,7 @@ def after_running_out(run: ChunkedRun) -> str:
         said.append("No other setting would need less.")
     if not fitting:
         said.append(_shorter(run, grade, room))
-    said.append(left_behind(run) or _attention_at_the_peak(run))
+    said += [_attention_at_the_peak(run), left_behind(run)]
     if parts := "; ".join(run.findings.stock_parts()):
         said.append(f"These parts may take more than is counted: {parts}.")
     return " ".join(filter(None, said))

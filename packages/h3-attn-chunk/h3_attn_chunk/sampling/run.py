@@ -18,11 +18,11 @@ from .._common.run.patch import Run
 from ..chunked.block_check import Changes
 from ..chunked.heads import PinnedPages
 from ..chunked.setup import BlockSetup
-from ..host import kernels, modules
+from ..host import kernels
 from ..ladder.findings import Findings
 from ..planning import ways
 from ..planning.cuts import Grade
-from ..planning.hindrances import foreseen
+from ..planning.hindrances import foreseen, left_behind
 from ..planning.peak import peak_bytes
 from ..settings import AUTO, LOW, NORMAL, ULTRA, Settings
 from ..state import State
@@ -41,7 +41,7 @@ class ChunkedRun:
             builds_scores=bool(self.sizes.scores),
             hindrances=foreseen(run.model, run.model_options),
         )
-        self.left_behind = modules.left_behind(run.model)
+        self.left_behind = left_behind(run.model)
         self.in_fp16 = compute_dtype(run.model) == torch.float16
         self.compiled = is_compiled(run.model_options)
         self.pages = PinnedPages(reporter)
