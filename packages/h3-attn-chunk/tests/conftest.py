@@ -55,6 +55,18 @@ def cutting_theirs(in_pack, monkeypatch):
 
 
 @pytest.fixture
+def take(in_pack, monkeypatch):
+    """Leaves the plan only one way."""
+    ways = in_pack("planning.ways")
+
+    def only(tokens, groups):
+        grade = ways.Grade("low_vram", tokens, groups)
+        monkeypatch.setattr(ways, "grades", lambda _, sizes, found: {grade: ways.peak_bytes(sizes, grade, found)})
+
+    return only
+
+
+@pytest.fixture
 def as_on_a_gpu(in_pack, monkeypatch):
     """The pack takes the CPU for a device that has host memory to spill to."""
     sizes = in_pack("_common.memory.sizes").Sizes

@@ -63,3 +63,12 @@ def test_a_wrapper_that_calls_the_module_itself(state_dict, low_vram, job, form,
 def test_int8_of_full_precision_with_a_lora(state_dict, low_vram, job):
     model = foreign.lora(quantised.model(state_dict, "int8 per channel", full_precision=True))
     assert_as_stock(model, low_vram, job, resident=False)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("form", [None, "int8 convrot", "fp8"])
+def test_fewer_cuts_with_a_lora_and_a_control_block(state_dict, low_vram, job, take, form, groups):
+    take(256, groups)
+    model = quantised.model(state_dict, form) if form else weights.from_state(state_dict)
+    state = assert_as_stock(foreign.control_block(foreign.lora(model)), low_vram, job, resident=False)
+    assert (state["max_chunks_per_call"], state["streamed_blocks"]) == (groups, 3)

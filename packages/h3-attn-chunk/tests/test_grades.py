@@ -38,18 +38,6 @@ def leave_room(monkeypatch):
     return leave
 
 
-@pytest.fixture
-def take(in_pack, monkeypatch):
-    """Leaves the plan only one way."""
-    ways = in_pack("planning.ways")
-
-    def only(tokens, groups):
-        grade = ways.Grade("low_vram", tokens, groups)
-        monkeypatch.setattr(ways, "grades", lambda _, sizes, found: {grade: ways.peak_bytes(sizes, grade, found)})
-
-    return only
-
-
 def a_little_too_little(state):
     """Of a run that was not chunked. The sampler's own tensors are half as large as a model call's on this model."""
     return int(1.4 * state["peak_bytes"])

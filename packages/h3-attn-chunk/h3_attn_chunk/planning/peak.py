@@ -57,11 +57,12 @@ class _BlockPhases:
 
     def peak(self) -> float:
         s, hindrances = self.s, self.hindrances
-        mlp = self._mlp(self._rows(self.cuts.mlp_rows, H.WHOLE_MLP))
+        mlp_rows = self._rows(self.cuts.mlp_rows, H.WHOLE_MLP)
+        mlp = self._mlp(mlp_rows)
         attention = max(self._casting(3 * s.inner), *self._groups(), self._projecting_out())
         phases = [mlp, attention]
         if self.offloads:  # the output projection and the MLP take turns, while the next chunk of heads arrives
-            phases.append(self._held(s.inner) + self._rows(self.cuts.mlp_rows) * s.inner * s.itemsize + mlp)
+            phases.append(self._held(s.inner) + mlp_rows * s.inner * s.itemsize + mlp)
         if s.bypassed:  # their check on a sample, compared in float64, is the peak only of a very short clip
             phases.append(CHECK_ROWS * 3 * s.inner * (4 * s.itemsize + 24) + self._mlp(2 * CHECK_ROWS))
         if H.WHOLE_ATTENTION in hindrances:
