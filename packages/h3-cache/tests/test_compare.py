@@ -97,9 +97,11 @@ def test_trying_another_setting_samples_only_the_patched_model(model, cached):
     assert again.endswith("with the seconds of then: stock, fewer steps")
 
 
-def test_a_kept_clip_is_not_taken_for_another_and_goes_with_its_model(model):
+def test_a_kept_clip_is_not_taken_for_another_and_goes_with_its_model(model, monkeypatch):
     import comfy.samplers
 
+    node = sys.modules[host.pack_node("h3-cache", "H3PacksCacheCompare").__module__]
+    monkeypatch.setattr(node, "draw", lambda _: torch.zeros(1, 1, 1, 3))  # a chart takes longer than these runs
     stock, job = model.clone(), replace(SHORT, steps=1)
     other = sampling.conditioning(model, job.prompt._replace(colour=""))
     latent = sampling.latent(job)

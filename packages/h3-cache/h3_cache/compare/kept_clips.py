@@ -51,7 +51,7 @@ def _mark(value: Any) -> Any:
         return _mark(streams_of(value))
     if type(value) is Tensor:
         content = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-        return value.dtype, value.shape, hashlib.sha256(content).digest()
+        return value.dtype, value.shape, hashlib.sha256(content.data).digest()
     try:
         return id(value), weakref.ref(value)
     except TypeError:
