@@ -59,7 +59,8 @@ class TestPackaging:
         assert tool["comfy"]["includes"] == [f"{pack.package}/_common"]
         assert "custom" in tool["hatch"]["build"]["hooks"]
         unused = [f"**/_common/{room}" for room in ROOMS if room not in rooms_used(pack.folder / pack.package)]
-        assert tool["hatch"]["build"]["exclude"] == ["_common", "!_common/", *unused]
+        excluded = tool["hatch"]["build"]["exclude"]
+        assert (excluded[:2], sorted(excluded[2:])) == (["_common", "!_common/"], sorted(unused))
         assert tool["hatch"]["envs"] == PACKS[0].config["tool"]["hatch"]["envs"]
 
     def test_it_asks_for_nothing_that_comfyui_brings(self, pack):

@@ -13,6 +13,7 @@ from h3_kit.bench.residency import NARROW
 from h3_kit.sampling import Job, Shape
 
 LOW_VRAM, CHUNKING, STRICT = "H3 Low VRAM", "H3 Attention Chunking", "H3 Strict Attention"
+STOPPED = ("fits", "runs anyway")  # what a refusal promises
 _REAL_MODEL = cache(real_size.model)
 
 
@@ -28,7 +29,7 @@ def _start(set_up, model):
     real_size.start(wire(SetUp(on_model), model), set_up.job, guider)
 
 
-def _real(limit, others=(), frames=243, promises=("fits",), **card):
+def _real(limit, others=(), frames=243, promises=STOPPED, **card):
     nodes = {**dict(others), "H3 Fit": {"memory_limit_gib": limit}}
     job = Job(shape=real_size.shape(1376, 768, frames))
     return SetUp(nodes, job, promises, _REAL_MODEL, partial(real_size.card, 24, **card), _start)
@@ -61,9 +62,9 @@ def set_ups(random):
     narrow = partial(weights.random_model, NARROW, 1)
     saver = {"the attention node of h3_kit": foreign.replaced_attention}
     return {
-        "a limit of 0.004": SetUp({"H3 Fit": {"memory_limit_gib": 0.004}}, Job(steps=1), ("fits",), narrow),
+        "a limit of 0.004": SetUp({"H3 Fit": {"memory_limit_gib": 0.004}}, Job(steps=1), STOPPED, narrow),
         "a short limit": SetUp(
-            {"H3 Fit": {"memory_limit_gib": 0.014}}, Job(steps=1, shape=Shape(12, 16, 20, 65)), ("fits",), narrow
+            {"H3 Fit": {"memory_limit_gib": 0.014}}, Job(steps=1, shape=Shape(12, 16, 20, 65)), STOPPED, narrow
         ),
         "a drawn limit": _real(round(random.uniform(1.8, 2.6), 3), dynamic=False),
         "a mode that is set": _real(6, {LOW_VRAM: {"memory_mode": "normal"}}),
@@ -71,7 +72,7 @@ def set_ups(random):
         "a cache on the card": _real(3.5, {"H3 Block Cache": {"cache_device": "gpu"}}),
         "another pack's attention": _real(6, saver),
         "two things in the way": _real(
-            6, {**saver, LOW_VRAM: {"memory_mode": "normal"}}, promises=("fits", "needs less")
+            6, {**saver, LOW_VRAM: {"memory_mode": "normal"}}, promises=(*STOPPED, "needs less")
         ),
         "few steps": _few_steps({}, ("computes less",)),
         "few steps in chunks": _few_steps({LOW_VRAM: {"memory_mode": "low_vram"}}, ("computes less",)),
@@ -97,10 +98,15 @@ def needs_less(advice, before, after):
     }
 
 
+def runs_anyway(advice, before, after):
+    assert (before.error is None, after.error) == (False, None)
+    assert "Trying anyway" in after.texts[0]
+
+
 def computes_less(advice, before, after):
     assert after.error is None
     assert int(re.search(r"Left out (\d+)%", "\n".join(after.texts))[1]) > 0
     assert not after.clip.equals(before.clip)
 
 
-PROMISES = {"fits": fits, "needs less": needs_less, "computes less": computes_less}
+PROMISES = {"fits": fits, "needs less": needs_less, "runs anyway": runs_anyway, "computes less": computes_less}

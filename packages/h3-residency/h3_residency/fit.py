@@ -10,6 +10,7 @@ from . import chunking
 from ._common import host
 from ._common.host.out_of_memory import is_out_of_memory
 from ._common.memory.plan import plan_for
+from ._common.node.advice import Advice
 from ._common.node.facts import Facts
 from ._common.node.inputs import require_choice, require_range
 from ._common.node.report import Reporter, size
@@ -27,8 +28,7 @@ from .job.summary import either, length, place, stages_of, summary, verdict
 from .policies.policy import GIB
 
 PACK = "h3-residency (H3 Fit)"  # apart from a policy's patch, which it does not replace
-STOP = "stop"
-WHEN_TOO_LARGE = (STOP, "try anyway")
+STOP, TRY_ANYWAY = WHEN_TOO_LARGE = ("stop", "try anyway")
 MOST_LIMIT_GIB = float(2**30)  # a widget needs a largest value
 _SCOPE = ["This is the plan for sampling. H3 Residency Strategy also plans the decoding."]
 _AFTER_FAILURE = "Make a shorter or smaller clip, or close other programs that use the GPU."
@@ -142,4 +142,5 @@ def _refusal(report: Report) -> str:
     lines = [f"This clip {verdict(report).replace('Does', 'does', 1)}", *report["causes"]]
     lines.append(f"To make it fit, {either(report['fit']['remedies'])}.")
     lines += [f"Not counted: {entry}." for entry in report["uncounted"]]
-    return " ".join([*lines, "To run it all the same, set when_too_large to try anyway."])
+    anyway = Advice("H3 Fit", "runs anyway", {"when_too_large": TRY_ANYWAY})
+    return " ".join([*lines, f"To run it all the same, {anyway.give()}."])

@@ -50,6 +50,7 @@ def test_a_decoder_that_takes_several_tiles_at_once_is_planned_for_them(vae, sma
     def need():
         return stages(plan(small, Job(shape=Shape(7, 16, 64, 37)), vae=vae))["video_decoding"]["working_bytes"]
 
+    monkeypatch.setattr(vae.first_stage_model, "comfy_has_chunked_io", True, raising=False)  # as on every such host
     monkeypatch.setattr(type(vae.first_stage_model), "_decode_tile_row", None, raising=False)
     several = need()
     monkeypatch.delattr(type(vae.first_stage_model), "_decode_tile_row")

@@ -170,8 +170,8 @@ class WholeJob:
     def _least_call_bytes(self) -> int:
         """What a model call holds for certain: in the leanest way, on the leanest host and kernels, with no margin."""
         sizes = self.scenario.demand.sizes
-        lean = {"eager": False, "kernel": FUSED_KERNEL, "workspace": None, "bypassed": ()}
-        demand = replace(self.scenario.demand, sizes=replace(sizes, format=Bounds(outputs=sizes.itemsize), **lean))
+        lean = replace(sizes, eager=False, format=Bounds(sizes.itemsize), kernel=FUSED_KERNEL, workspace=None)
+        demand = replace(self.scenario.demand, sizes=replace(lean, bypassed=()))
         needed = footprint.lasting_bytes(demand.sized(self.scenario.clip))  # the rest that lasts, later hosts free
         return min(way["peak_bytes"] - way["lasting_bytes"] + needed for way in demand.ways_for(self.scenario.clip))
 
