@@ -18,6 +18,7 @@ from h3_common.memory.sizes import Sizes
 from h3_common.model.attention import OVERRIDE_SLOT
 from h3_common.run.declarations import declared
 from h3_kit import foreign, host, prefetch
+from h3_kit.resuming import resuming
 from h3_kit.sampling import Shape, guider, sample, sample_guider
 
 TAKEN = "another optimized_attention_override is already present"
@@ -278,3 +279,12 @@ def test_the_original_node_is_replaced(nodes):
     prompt = {"1": {"class_type": "MiniMaxH3LatentLabAttentionChunking", "inputs": dict(inputs), "_meta": {}}}
     host.prompt_server().node_replace_manager.apply_replacements(prompt)
     assert (prompt["1"]["class_type"], prompt["1"]["inputs"]) == ("H3PacksAttentionChunking", inputs)
+
+
+def test_a_run_whose_steps_all_come_from_disk_reports_no_peak(small, low_vram, job, shown, monkeypatch, tmp_path):
+    monkeypatch.setattr("folder_paths.user_directory", str(tmp_path))
+    patched, state = low_vram(resuming(small))
+    sample(patched, job)
+    assert state["peak_bytes"]
+    sample(patched, job)
+    assert (state["peak_bytes"], describe(state).splitlines()[0]) == (0, "The run had no step to compute.")

@@ -17,6 +17,7 @@ from .._common.host.out_of_memory import is_out_of_memory
 from .._common.host.patches import replaced_on_class
 from .._common.model.attention import OVERRIDE_SLOT
 from .._common.model.fidelity import decibels
+from .._common.node.report import log
 from .._common.run.layer import BlockArgs
 from ..host import blocks
 from ..host.modules import with_parts
@@ -65,7 +66,8 @@ def find_changes(setup: BlockSetup, real: Any, real_args: BlockArgs) -> Changes:
         except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise
-            found = f"no longer has the form that we know ({error})"
+            log.debug("The check of the host's %s failed.", name, exc_info=error)
+            found = f"no longer has the form that we know ({type(error).__name__})"
         return found and f"the host's {name} {found}. {UPDATE}"
 
     return Changes(

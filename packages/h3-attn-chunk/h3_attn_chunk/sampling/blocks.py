@@ -68,6 +68,9 @@ class ReplacementLayer(_LendingLayer):
     def watches_blocks(self, call: Call) -> bool:
         return bool(call["foreign"]) and super().watches_blocks(call)
 
+    def reads_rows(self, call: Call, index: int) -> bool:
+        return False
+
     def before_block(self, call: Call, index: int, args: BlockArgs) -> None:
         if (replacement := call["foreign"].get(index)) is None:
             return
@@ -80,6 +83,10 @@ class ReplacementLayer(_LendingLayer):
 
 class InnermostLayer(_LendingLayer):
     """Computes each block in the host's place, or else chunks its parts while the host runs it."""
+
+    def before_call(self, call: Call) -> None:
+        super().before_call(call)
+        self._run.computed = True
 
     def before_block(self, call: Call, index: int, args: BlockArgs) -> BlockArgs | None:
         block = uncompiled(call["net"].blocks[index])

@@ -47,6 +47,7 @@ class ChunkedRun:
         self.pages = PinnedPages(reporter)
         self.host_changes: dict[Hashable, Changes] = {}  # by the kind of block
         self.in_a_call = False  # stays so if a call fails
+        self.computed = False  # whether any call has reached the model, and was not answered by another pack
         self.grade = ways.grade_of(plan["way"])
         self.mode_reason = _mode_reason(plan, settings)
         self.peak = self.stock_peak = 0

@@ -53,12 +53,11 @@ def _chunking(chunked: ChunkedRun, run: Run) -> Iterator[None]:
     settings = chunked.settings
     host.options.add_wrapper(run.options, "apply_model", CHUNKED_CALL_KEY, partial(_outside_malloc_graph, chunked))
     loop.wrap_model(run.options, CHUNKED_CALL_KEY, partial(_model_call, chunked))
-    if settings.mode != NORMAL:
-        # They allocate nothing while the blocks are whole. For calls with chunks, the wrapper above pauses the graph.
-        run.add_layer(Stage.OUTSIDE_REPLACEMENT, ReplacementLayer(chunked, run.model), steady=True)
-        run.add_layer(Stage.LOW_MEMORY, InnermostLayer(chunked), steady=True)
-        run.offer_saving(Saving(rank=SavingRank.CHUNKS, take=chunked.cut_more))
-        run.offer_saving(Saving(rank=SavingRank.FOREIGN_CUTS, take=chunked.cut_theirs))
+    # They allocate nothing while the blocks are whole. For calls with chunks, the wrapper above pauses the graph.
+    run.add_layer(Stage.OUTSIDE_REPLACEMENT, ReplacementLayer(chunked, run.model), steady=True)
+    run.add_layer(Stage.LOW_MEMORY, InnermostLayer(chunked), steady=True)
+    run.offer_saving(Saving(rank=SavingRank.CHUNKS, take=chunked.cut_more))
+    run.offer_saving(Saving(rank=SavingRank.FOREIGN_CUTS, take=chunked.cut_theirs))
     # A mode that was set stays, but it too leaves other packs' code whole only for as long as that fits.
     recovers = settings.mode == AUTO or (settings.mode != NORMAL and chunked.findings.hindrances & THEIRS)
     if chunked.grade.mode == NORMAL and chunked.sizes.overflows:
@@ -155,7 +154,8 @@ def _end_call(chunked: ChunkedRun, device: torch.device, before: int, record: in
     """Resetting the allocator's peak would spoil other tools' figures, so it tells only if this call sets a record."""
     peak = _allocated(device)[1]
     chunked.in_a_call = False
-    chunked.note_peak(peak - before if peak > record else None)
+    if chunked.computed:
+        chunked.note_peak(peak - before if peak > record else None)
     chunked.publish()
 
 

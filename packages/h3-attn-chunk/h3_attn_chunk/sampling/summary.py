@@ -82,7 +82,8 @@ def _details(state: dict[str, Any]) -> list[str]:
             f"Attention was split in {state['chunked_calls']} of {state['calls']} calls. The clip is "
             f"{state['max_sequence_tokens']:,} tokens long, and chunk_tokens was {state['chunk_tokens']}"
         )
-    if not state["enabled"] and not state["streamed_blocks"]:
+    idle = state["finished"] and not state["peak_bytes"]
+    if not state["enabled"] and not state["streamed_blocks"] and not idle:
         lines.append(f"Splitting attention is off: {state['reason']}")
     if state["pauses_compile"]:
         lines.append("torch.compile is paused for this run, as blocks that run in parts are not compiled")
