@@ -36,7 +36,7 @@ class Setup(NamedTuple):
     patches: tuple[Patch, ...] = ()
     steps: int = 8
     plans: bool = False  # whether what it does depends on the card's memory
-    blocks: int = 6  # to trace
+    blocks: int = 0  # to trace. 0 is for nodes that treat all blocks and all steps alike: three of each then serve.
     attention: str = "sage"
 
     def trace(self, job: Job, gpu: Gpu = _ROOMY) -> Trace:
@@ -45,27 +45,31 @@ class Setup(NamedTuple):
                 model = patch(model)
             return model
 
-        job = replace(job, steps=self.steps, sampler="res_multistep" if self.steps > 8 else "euler")
-        return gpu_time.trace(wire, job, gpu, blocks=self.blocks, attention=self.attention)
+        sampler = "res_multistep" if self.steps > 8 else "euler"
+        job = replace(job, steps=self.steps if self.blocks else 3, sampler=sampler)
+        return gpu_time.trace(wire, job, gpu, blocks=self.blocks or 3, attention=self.attention)
+
+    def seconds(self, run: Trace, gpu: Gpu) -> float:
+        return run.seconds(gpu) + (0 if self.blocks else (self.steps - 3) * run.evaluations()[1].seconds(gpu))
 
 
 SETUPS = (
     Setup("Stock, PyTorch attention", attention="pytorch"),
     Setup("Stock"),
-    Setup("ComfyUI's sparse node", (gpu_time.host_sparse,)),
+    Setup("ComfyUI's sparse node", (gpu_time.host_sparse,), blocks=3),
     Setup("Strict Attention, `fastest`", (strict("fastest"),)),
-    Setup("Strict Attention, `sparse`", (strict("sparse"),)),
+    Setup("Strict Attention, `sparse`", (strict("sparse"),), blocks=6),
     Setup("Low VRAM, `auto`", (low_vram("auto"),), plans=True),
-    Setup("Low VRAM, `low_vram`", (low_vram("low_vram"),), blocks=3),
-    Setup("Low VRAM, `ultra_low_vram`", (low_vram("ultra_low_vram"),), blocks=3),
+    Setup("Low VRAM, `low_vram`", (low_vram("low_vram"),)),
+    Setup("Low VRAM, `ultra_low_vram`", (low_vram("ultra_low_vram"),)),
     Setup("Fit", (FIT,), plans=True),
     Setup("Apply Policy", (lambda model: wired(model, ["policy"]),)),
     Setup("Block Cache", (BLOCK_CACHE,), blocks=50),
-    Setup("`sparse` + `low_vram`", (strict("sparse"), low_vram("low_vram"))),
+    Setup("`sparse` + `low_vram`", (strict("sparse"), low_vram("low_vram")), blocks=6),
     Setup("`sparse` + Block Cache + Fit", (strict("sparse"), BLOCK_CACHE, FIT), plans=True, blocks=14),
-    Setup("Stock", steps=20, blocks=3),
+    Setup("Stock", steps=20),
     Setup("Cache", (CACHE,), steps=20, blocks=3),
-    Setup("`sparse` + Cache + Fit", (strict("sparse"), CACHE, FIT), steps=20, plans=True),
+    Setup("`sparse` + Cache + Fit", (strict("sparse"), CACHE, FIT), steps=20, plans=True, blocks=6),
 )
 
 
@@ -85,7 +89,7 @@ def run(settings: Settings) -> None:
         ),
     )
     chosen = dict(list(jobs().items())[:1]) if settings.quick else jobs()
-    setups = [setup._replace(blocks=3) for setup in SETUPS] if settings.quick else SETUPS
+    setups = [setup._replace(blocks=min(3, setup.blocks)) for setup in SETUPS] if settings.quick else SETUPS
     table(
         f"Modelled seconds of sampling on an {' / '.join(gpu.name for gpu in GPUS)}, with int8 weights and Sage. "
         "A run in brackets does not fit that card",
@@ -102,6 +106,6 @@ def _on_each_card(setup: Setup, job: Job) -> str:
         traced_on = gpu if setup.plans else _ROOMY
         if traced_on.gib not in traces:
             traces[traced_on.gib] = setup.trace(job, traced_on)
-        seconds = f"{traces[traced_on.gib].seconds(gpu):,.0f}"
+        seconds = f"{setup.seconds(traces[traced_on.gib], gpu):,.0f}"
         cells.append(seconds if traces[traced_on.gib].fits(gpu) else f"({seconds})")
     return " / ".join(cells)

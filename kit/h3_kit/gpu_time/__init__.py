@@ -7,7 +7,6 @@
 Nothing here is measured. docs/benchmarks/gpu-time.md gives the method, and the check against published times.
 """
 
-from ..host import prompt_server as start
 from .answers import Answers
 from .cards import GPUS, RTX_3060, RTX_4090, RTX_5070, Gpu
 from .peer import host_sparse
@@ -24,7 +23,6 @@ __all__ = [
     "Gpu",
     "Trace",
     "host_sparse",
-    "start",
     "trace",
     "with_references",
 ]

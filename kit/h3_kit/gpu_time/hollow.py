@@ -59,9 +59,10 @@ def each_tensor(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    each_tensor(found.append, value)
-    return found
+    if isinstance(value, Tensor):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+    return [tensor for item in items for tensor in tensors(item)]
 
 
 def compute(func: Any, named: dict[str, Any], args: Any, kwargs: Any, targets: list[Tensor], on_card: bool) -> Any:

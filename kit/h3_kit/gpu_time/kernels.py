@@ -105,6 +105,8 @@ def of_operation(name: str, inputs: list[Tensor], outputs: list[Tensor], named: 
 
 def size(tensor: Tensor) -> int:
     """In bytes, with a value that is broadcast counted once."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
     sides = (side for side, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not side)
     return math.prod(sides) * tensor.itemsize
 

@@ -1,5 +1,6 @@
 """What a run did, in order, and how long that takes on a card."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -55,13 +56,14 @@ class Clock:
     """Python runs ahead of the card, and the link works beside both."""
 
     def __init__(self, gpu: Gpu, resident_blocks: float = BLOCKS, block_bytes: int = 0, merges: bool = False) -> None:
+        self._seconds = functools.cache(gpu.seconds)
         self._merging = _MERGING_TRAFFIC * merges
         self.gpu, self._resident_blocks, self._block_bytes = gpu, resident_blocks, block_bytes
         self.python = self.card = self._link = self._buffer_is_free = 0.0
 
     def advance(self, event: Event) -> None:
         if isinstance(event, Kernel):
-            self.card = max(self.card, self.python) + self.gpu.seconds(event)
+            self.card = max(self.card, self.python) + self._seconds(event)
         elif isinstance(event, Python):
             self.python += event.seconds
         elif isinstance(event, Wait):
