@@ -24,7 +24,7 @@ UNSLICED_HEAD_SHARE = 14  # one attention call's output is then a tenth of a wid
 # fewer groups, each of which computes the norm again. At 2 in 7 the peak is 2.6 widths.
 SPARE_HEADS = 2 / 7
 OFFLOADED_GROUPS = 11  # with H3's 56 heads, two groups' worth then takes half a width
-MOST_CALLS = 10  # of H3 Strict Attention's kernel in one block, unless chunk_tokens is very small
+MOST_CALLS = 10  # of H3 Strict Attention's kernel in one block, unless chunk_tokens was lowered
 BUS_SLOWNESS = 30  # a card's own memory against PCIe 4: about 900 GB/s against 30
 SCORE_QUERY_SHARE = 10  # one head's scores for a tenth of `hidden` queries, and their softmax, are a fifth of a width
 

@@ -108,7 +108,7 @@ def _lean_groups(s: Sizes, grade: Grade, largest: int, most_heads: int) -> tuple
         return tuple(min(size, s.heads - done) for done in range(0, s.heads, size)), heads
     groups = _shrinking(s.heads, spare, largest)
     if s.workspace:  # H3 Strict Attention's kernel may be a sparse one, which leaves the card idle on a few heads
-        wider = range(heads, min(usual // 2, most_heads) + 1)
+        wider = range(heads, min(usual // 2, most_heads) + 1) if grade.chunk_tokens >= tuning.DEFAULT_TOKENS else ()
         return groups, next((n for n in wider if sum(-(-size // n) for size in groups) <= tuning.MOST_CALLS), heads)
     # A quantising kernel holds several times its output. Calls that are a quarter smaller may pay for a group less.
     freed = attention_bytes(s, heads // 4, rows) // (rows * s.head_dim * s.itemsize) if heads >= 4 else 0

@@ -131,9 +131,10 @@ class _BlockPhases:
         return width * s.hidden * (max(s.weights.kept, copied * stored) + built)
 
     def _casting(self, width: int) -> float:
-        values = width * self.s.hidden
-        at_once = min(values, DECODED_AT_ONCE) if H.DECODED in self.hindrances else values
-        return self._held(width) + at_once * self.s.weights.unpacking + self._merging
+        values, unpacking = width * self.s.hidden, self.s.weights.unpacking
+        if H.DECODED in self.hindrances:  # a piece at a time, whose own int8 codes come on top
+            values, unpacking = min(values, DECODED_AT_ONCE), unpacking + 1
+        return self._held(width) + values * unpacking + self._merging
 
     @property
     def _merging(self) -> int:
