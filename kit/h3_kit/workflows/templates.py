@@ -140,14 +140,13 @@ def _usual(
 ) -> list[Column]:
     """Models, prompt and schedule, our nodes, and the clip. `last` replaces the usual guider, sampler and decoders."""
     schedule = _schedule("lora", "euler", 8) if lora else _schedule("unet")
-    # The note comes first, unless the LoRA loader needs its room.
-    models, beside_clip = ([_UNET, _LORA], [note]) if lora else ([note, _UNET], [])
+    vaes = [replace(vae, collapsed=lora) for vae in (_VAE, _AUDIO_VAE)]  # The LoRA loader needs their room.
     last_width = 340 if any("H3Packs" in node.type for node in last) else 270
     return [
-        Column(290, [*models, _CLIP, _VAE, _AUDIO_VAE]),
+        Column(290, [note, _UNET, *[_LORA] * lora, _CLIP, *vaes]),
         Column(280, [_prompt(size), *schedule]),
         Column(400, ours),
-        Column(last_width, [*beside_clip, *(last or [_guider(ours[-1].key), _sample(), *_save(Link("sample"))])]),
+        Column(last_width, last or [_guider(ours[-1].key), _sample(), *_save(Link("sample"))]),
     ]
 
 
@@ -394,14 +393,15 @@ TEMPLATES = [
         _usual(
             _note(
                 "Speed LoRA, sparse attention",
-                "Needs h3-strict-backend, h3-residency and h3-attn-chunk. **sparse** leaves out work that matters "
-                "little to the picture, so the clip differs a little. If it ripples, lower "
+                "Needs h3-strict-backend, h3-block-cache, h3-residency and h3-attn-chunk. **sparse** and **H3 Block "
+                "Cache** leave out work that matters little, so the clip differs a little. If it ripples, lower "
                 "**max_sparse_error**.\n\nFor the 4-step LoRA, change the file and set **steps** to 4.",
                 room=75,
             ),
-            [_patch(_STRICT, "lora", mode="sparse"), _patch(_FIT, _STRICT)],
+            [_patch(_STRICT, "lora", mode="sparse"), _patch(_BLOCK_CACHE, _STRICT)],
             _LARGE,
             lora=True,
+            last=[_patch(_FIT, _BLOCK_CACHE, _BARS), _guider(_FIT), _sample(), *_save(Link("sample"))],
         ),
     ),
     Template(
