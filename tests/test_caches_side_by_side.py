@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from h3_kit import foreign, host
-from h3_kit.sampling import sample, sample_counted
+from h3_kit.sampling import Job, Shape, sample, sample_counted
 from h3_kit.stack import CACHES, wired
 from h3_kit.summaries import collected_facts
 from h3_kit.survival import SHORT
@@ -77,3 +77,17 @@ def test_without_a_plan_the_cache_goes_to_ram_unless_there_is_room(model, shown,
     monkeypatch.setattr(comfy.model_management, "get_free_memory", lambda *_: widths * EIGHT.shape.rows * 512)
     sample(wired(model, [cache]), EIGHT)
     assert ("of RAM" in shown[-1]) == (widths == 30)
+
+
+def test_four_steps_are_shortened_beside_sparse_attention_and_h3_fit(model, shown):
+    def sparse_and_fit(base):
+        node = host.pack_node("h3-strict-backend", "H3PacksStrictAttention")
+        sparse = node.execute(base, mode="sparse", sparse_from_rows=0).result[0]
+        return host.pack_node("h3-residency", "H3PacksFit").execute(sparse).result[0]
+
+    job = Job(sampler="euler", steps=4, shape=Shape(4, 16, 16, 8))
+    stock, three = sample(model, job), sample(model, replace(job, steps=3))
+    clip, evaluations = sample_counted(sparse_and_fit(wired(model, ["block cache"])), job)
+    assert evaluations == 3.5
+    assert any("Left out" in text for text in shown)
+    assert all(a > b for a, b in zip(clip.decibels_from(stock), three.decibels_from(stock), strict=True))

@@ -38,7 +38,7 @@ SET_UPS: dict[str, dict[str, Any]] = {
     },
 }
 # An evaluation of the judge takes as long as forty of a miniature, and its clips vary more from seed to seed.
-_JUDGED = {"euler": (8, 12), "res_multistep": (8, 12, 20)}
+_JUDGED = {"euler": (8,), "res_multistep": (8, 20)}
 _JUDGED_SEEDS = 2
 
 

@@ -58,8 +58,8 @@ def expected_error(schedule: Schedule, course: Course, step: int, clock: Clock) 
     *earlier, last = course
     before = {other: course[other] for other in earlier}
     error = rms(_forecast(schedule, before, last, best_bend(schedule, before)) - course[last])
-    if len(earlier) == 1:  # The first audit has only a step to repeat, so it measures the whole change.
-        return error * _reach(clock, [last], step) / _reach(clock, earlier, last)
+    if len(earlier) == 1:  # The first audit has only a step to repeat, so it measures the whole change, and errs high.
+        return error * _reach(schedule.time, [last], step) / _reach(schedule.time, earlier, last)
     return error * _reach(clock, list(course), step) / _reach(clock, earlier, last)
 
 

@@ -119,8 +119,9 @@ def other_sampling(plan: SkipPlan) -> Iterator[Advice]:
 
 def to_skip_more(changes: Iterable[Advice]) -> str | None:
     """A sentence on the first of `changes` that plans a skip. So no setting is advised that would not help."""
-    advice = next((advice for advice in changes if advice.amount), None)
-    return advice and f"To let it skip up to {advice.amount} step{'s' * (advice.amount != 1)}, {advice.give()}."
+    if (advice := next((advice for advice in changes if advice.amount), None)) is None:
+        return None
+    return f"To let it skip up to {advice.amount} step{'s' * (advice.amount != 1)}, {advice.give()}."
 
 
 def duration(seconds: float) -> str:
