@@ -8,11 +8,11 @@ import pytest
 import torch
 from comfy_kitchen.backends import eager
 
-from h3_kit import quantised, stack, weights
+from h3_kit import miniature, quantised, stack, weights
 from h3_kit.card import plugged_in
 from h3_kit.sampling import sample
 from h3_kit.summaries import collected_facts
-from h3_kit.survival import SHORT, Survives
+from h3_kit.survival import JOBS, SHORT, Survives
 
 
 def test_the_card_comes_and_goes_within_one_process():
@@ -89,8 +89,13 @@ class TestAllPacksTogether(Survives):
     def the_cache_skips(self, request):
         with collected_facts() as facts:
             yield
-        # These are too short or refused, and under er_sde no guess at untrained weights passes its audit.
-        if not re.search("zeros|one step|split|refused|attention|er_sde", request.node.name):
+        if not re.search("zeros|one step|split|refused|attention", request.node.name):  # too short, or refused
             assert any(each.get("skipped_steps") for each in facts)
+
+    @pytest.mark.parametrize("name", JOBS)
+    def test_stays_close_to_stock(self, model, name):
+        if name == "er_sde":  # with fresh noise, only trained weights pass the audit of a guess
+            model = weights.load(miniature.checkpoint())
+        super().test_stays_close_to_stock(model, name)
 
     test_under_torch_compile = None  # the compiler asks the real driver

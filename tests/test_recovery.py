@@ -1,10 +1,11 @@
 """Work that runs out of memory is done again in a leaner way, and the clip is that of an undisturbed run."""
 
 import inspect
+import linecache
 import re
 import sys
 import traceback
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -16,11 +17,13 @@ import comfy_kitchen
 import pytest
 import torch
 from comfy.cli_args import args
+from torch.overrides import handle_torch_function, has_torch_function
 
 from h3_common.node.report import Reporter
 from h3_common.run.declarations import Saving
 from h3_common.run.layer import Layer
 from h3_common.run.patch import patch_model
+from h3_common.run.second_tries import SecondTries
 from h3_common.run.stages import SavingRank, Stage
 from h3_kit import foreign, host, memory, prefetch, quantised, stack, weights
 from h3_kit.sampling import Job, Shape, blocks_run, sample, sample_counted
@@ -30,19 +33,6 @@ LONG = replace(SHORT, shape=Shape(2, 40, 40, 4))
 WIDE = weights.Widths(448, 14, 32, 1024)  # on which the blocks, and not the latents, are the peak
 HOMES = str(host.locate()), str(Path(__file__).parents[1] / "packages")
 READ_FAILED = "HostBuffer.read_file_slice failed"
-
-
-@pytest.fixture(autouse=True)
-def forget():
-    """As a restart of ComfyUI does. Each pack has its own copy of the library."""
-
-    def forget():
-        for name, module in list(sys.modules.items()):
-            if name.endswith(".run.recovery"):
-                module.SHORTAGES.clear()
-
-    yield forget
-    forget()
 
 
 def fit(model):
@@ -120,16 +110,13 @@ def too_little(card, model):
 
 
 @pytest.mark.parametrize("node", [fit, low_vram])
-def test_on_a_card_that_has_less_than_it_says_the_run_goes_on_and_the_next_starts_lean(card, shown, node):
-    model, tries = weights.random_model(WIDE, 1), Failures(card)
+def test_on_a_card_that_has_less_than_it_says_the_run_goes_on_and_each_failure_costs_at_most_a_block(card, shown, node):
+    model, tries = weights.random_model(WIDE, 2), Failures(card)
     expected, usable = too_little(card, model)
-    with card.having(usable=usable):
+    with card.having(usable=usable), blocks_run(model) as ran:
         assert min(sample(node(tries.on(model)), LONG).decibels_from(expected)) >= 100
-        assert "It ran out of memory in step 1, so it " in shown[-1]
-        taken, tries.calls = savings(shown), 0
-        sample(node(tries.on(model)), LONG)
-        assert "A clip of this size ran out of memory earlier" in shown[-1]
-        assert (savings(shown), tries.calls) == (taken, LONG.steps)
+    assert "It ran out of memory in step 1, so it " in shown[-1]
+    assert tries.calls > LONG.steps >= sum(index == 1 for index in ran)
 
 
 @pytest.mark.parametrize("step", [1, 2])
@@ -149,18 +136,12 @@ def test_what_another_program_takes_for_one_clip_costs_later_clips_nothing(card,
     assert not any("ran out" in text for text in shown)
 
 
-def test_a_failure_after_a_step_that_fitted_teaches_nothing(card, shown):
+def test_nor_does_a_shortage_that_the_free_memory_never_showed(card, shown):
     model = small()
-    sample(low_vram(Failures(card, lambda call, _: call == 2).on(model)), SHORT)
-    assert savings(shown)
-    sample(low_vram(Failures(card).on(model)), SHORT)
-    assert savings(shown) == []
-
-
-def test_a_shorter_clip_beside_an_idle_model_takes_nothing_from_a_longer_ones_failure(card, shown):
-    model, idle = small(), weights.random_model(WIDE, 1)
-    sample(low_vram(Failures(card, lambda call, _: call == 1).on(model)), replace(SHORT, shape=Shape(2, 8, 8, 4)))
+    sample(low_vram(Failures(card, lambda call, _: call == 1).on(model)), SHORT)
     assert len(savings(shown)) == 1
+    idle = weights.random_model(WIDE, 1)
+    sample(low_vram(Failures(card).on(model)), SHORT)
     sample(idle, SHORT)
     sample(low_vram(model), SHORT)
     assert (savings(shown), idle.loaded_size()) == ([], idle.model_size())
@@ -238,7 +219,7 @@ def test_weights_that_leave_in_mid_run_keep_each_lora_once(card, shown, patch):
     assert any("step 2, so h3-packs moved" in text for text in shown)
 
 
-def test_under_dynamic_vram_which_has_evicted_weights_itself_a_reserve_gets_one_try_and_is_not_learnt(card):
+def test_under_dynamic_vram_which_has_evicted_weights_itself_a_reserve_gets_one_try(card):
     before, reserves = management.EXTRA_RESERVED_VRAM, []
 
     def run(dynamic, failing):
@@ -389,7 +370,7 @@ def test_beside_sparse_attention_an_error_changes_neither_clip_nor_receipt(shown
 def allocating_frame():
     """The innermost one of the host or of a pack."""
     frame = inspect.currentframe()
-    while not frame.f_code.co_filename.startswith(HOMES) or frame.f_code.co_name == "__torch_function__":
+    while not frame.f_code.co_filename.startswith(HOMES) or frame.f_code.co_name in ("__torch_function__", "_tried"):
         frame = frame.f_back
     return frame
 
@@ -403,12 +384,11 @@ def allocating_frame():
     ],
     ids=["Strict Attention and a bypass LoRA", "Dynamic VRAM and a LoRA", "the same, not resident and chunked"],
 )
-def test_an_error_in_each_function_that_allocates(card, forget, patch, resident, attempt):
+def test_an_error_in_each_function_that_allocates(card, patch, resident, attempt):
     model, job, places = patch(small()), replace(SHORT, steps=1), {}
 
     def run(chosen):
         """The attempts before `attempt` fail at once."""
-        forget()
         loading = nullcontext((model, None)) if resident is None else prefetch.dynamic_vram(model, resident)
         with loading as (loaded, trace):
             failures = Failures(card, lambda call, n: call < attempt or (call == attempt and chosen(n)))
@@ -431,7 +411,7 @@ CACHES = {
 
 
 @pytest.mark.parametrize("cache", CACHES)
-def test_beside_a_cache_an_error_in_any_step_changes_no_decision(card, forget, cache):
+def test_beside_a_cache_an_error_in_any_step_changes_no_decision(card, cache):
     """One model call fails in each run: early, in a block, or when all layers have finished."""
     model, job = CACHES[cache](small(4)), replace(SHORT, steps=10)
     sizes = {}
@@ -440,7 +420,6 @@ def test_beside_a_cache_an_error_in_any_step_changes_no_decision(card, forget, c
     )
     assert evaluations < job.steps
     for call, share in zip(range(2, len(sizes) + 1), (1, 0.5, 1, 0.9, 0.1, 1), strict=False):
-        forget()
         failures = Failures(card, lambda *at, chosen=(call, int(share * sizes[call])): at == chosen)
         clip = sample(fit(failures.on(model)), job)
         assert failures.count == 1 and min(clip.decibels_from(expected)) >= 100, call
@@ -479,6 +458,67 @@ def test_a_cache_that_outgrows_the_card_between_two_model_calls_moves_to_ram(car
     assert [kind(saving) for saving in savings(shown)] == ["cache"]
 
 
+def test_a_sampler_that_draws_noise_draws_the_same_in_the_second_try(card):
+    model, job = small(), replace(SHORT, sampler="er_sde", steps=3)
+    failures = FirstAllocations(lambda path: path.match("k_diffusion/*") and is_inside("sample_er_sde"))
+    expected = sample(model, job)
+    with card.having(refuses=failures):
+        assert sample(fit(model), job).equals(expected)
+    assert any("randn" in linecache.getline(*place) for place in failures.places)
+
+
+def test_an_operation_that_may_have_written_is_not_repeated():
+    counted, weight = torch.zeros(2), torch.zeros(2, requires_grad=True)
+
+    def fails_late(tensor):
+        if has_torch_function((tensor,)) and not is_inside("_tried"):
+            return handle_torch_function(fails_late, (tensor,), tensor)
+        tensor.numpy()[:] += 1
+        raise torch.AcceleratorError("CUDA error: out of memory")
+
+    def refuse(_weight):
+        raise torch.OutOfMemoryError
+
+    weight.register_post_accumulate_grad_hook(refuse)
+    with SecondTries(counted.device, lambda failures: failures == 1).given():
+        with pytest.raises(torch.AcceleratorError):
+            fails_late(counted)
+        with pytest.raises(torch.OutOfMemoryError):
+            weight.sum().backward()
+    assert counted.tolist() == weight.grad.tolist() == [1, 1]
+
+
+def test_another_packs_compiled_code_gives_the_graphs_that_it_gives_alone():
+    graphs = []
+    compiled = partial(torch.compile, backend=lambda graph, _: graphs.append(1) or graph)
+
+    @torch.compiler.disable(recursive=False)  # as the compiler leaves a function that it gives up on
+    def left_out(x):
+        return x.cos()
+
+    whole, broken = compiled(lambda x: x.sin() + 1, fullgraph=True), compiled(lambda x: left_out(x + 1))
+    sample(fit(small()), SHORT, lambda _: broken(whole(torch.ones(2))))
+    assert len(graphs) == 2
+
+
+def test_weights_give_way_to_the_sampler_but_not_to_a_model_that_has_its_own_remedy(card, shown):
+    class Decoder(torch.nn.Module):
+        """As the host's VAE, which falls back to tiles. Its weights would pass for an idle model's."""
+
+        def forward(self):
+            with suppress(torch.OutOfMemoryError), card.having(capacity=card.used):
+                torch.ones(8, device="cuda")
+
+    model, other = small(), small()
+    expected = sample(model, SHORT)
+    sample(other, SHORT)
+    assert sample(fit(model), SHORT, lambda _: Decoder()()).equals(expected)
+    assert (savings(shown), other.loaded_size()) == ([], other.model_size())
+    with card.having(refuses=lambda _: is_inside("to_d") and model.loaded_size() == model.model_size()):
+        assert sample(fit(model), SHORT).equals(expected)
+    assert [kind(saving) for saving in savings(shown)] == ["other models", "weights"]
+
+
 def test_a_recovered_run_leaves_no_tensor_and_no_pin(card):
     model, job = stack.wired(small(3), ["block cache"]), replace(SHORT, steps=8)
     sample(model, job)
@@ -511,3 +551,25 @@ def test_the_malloc_graph_is_on_until_memory_runs_out_and_is_then_aborted(card, 
     model.add_wrapper_with_key("diffusion_model", "flag", read_the_flag)
     sample(node(Failures(card, lambda call, _: call == 2).on(model)), replace(SHORT, steps=3))
     assert (events, args.disable_comfy_compiler) == (["on", "on", "abort", "off"], False)
+
+
+def test_so_it_is_when_another_packs_wrapper_runs_out_inside_it(card, monkeypatch):
+    """No allocation succeeds in a graph in which one has failed."""
+    import comfy.model_prefetch
+
+    monkeypatch.setattr(args, "disable_comfy_compiler", False, raising=False)
+    recording, flags = [], []
+    monkeypatch.setattr(comfy.model_prefetch, "cleanup_malloc_graph", recording.clear, raising=False)
+
+    def theirs(executor, *arguments, **keywords):
+        flags.append(args.disable_comfy_compiler)
+        recording.extend([True] * (not args.disable_comfy_compiler))
+        with card.having(refuses=lambda _: bool(recording)):
+            torch.ones(8, device="cuda")
+        return executor(*arguments, **keywords)
+
+    model = small()
+    expected = sample(model, SHORT)
+    model.add_wrapper_with_key("diffusion_model", "theirs", theirs)
+    assert sample(fit(model), SHORT).equals(expected)
+    assert flags == [False, True]

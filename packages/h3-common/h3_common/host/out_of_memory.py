@@ -1,5 +1,6 @@
 """What the host leaves undone when a model call runs out of memory, and how it makes room for another try."""
 
+import gc
 import logging
 import sys
 import traceback
@@ -10,7 +11,8 @@ from typing import Any
 
 import torch
 
-from .memory import free_memory, loaded_models, unloadable_bytes
+from .memory import loaded_models
+from .model import uncompiled
 from .patches import second_models
 
 
@@ -44,9 +46,19 @@ def abandon_call(net: Any, error: BaseException) -> None:
     traceback.clear_frames(error.__traceback__)
 
 
+def drop_malloc_graph() -> None:
+    """Hosts from 0.35 have one. It holds a model call's memory between calls, and within one it allows no other try."""
+    import comfy.model_prefetch
+
+    if hasattr(comfy.model_prefetch, "cleanup_malloc_graph"):
+        comfy.model_prefetch.cleanup_malloc_graph()
+
+
+@torch.compiler.disable
 def return_freed_memory() -> None:
     import comfy.model_management
 
+    gc.collect()
     comfy.model_management.soft_empty_cache()
 
 
@@ -70,11 +82,6 @@ def raised_from_loras() -> Iterator[None]:
         logging.root.removeFilter(raise_again)
 
 
-def room(device: torch.device) -> int:
-    """What is free on `device`, and what the host's models hold there."""
-    return free_memory(device) + unloadable_bytes(device)
-
-
 def has_lora(patcher: Any) -> bool:
     """The host merges it once into a weight on the device, and at each use into one in RAM, with other rounding."""
     return bool(patcher.patches or patcher.hook_patches)
@@ -90,6 +97,16 @@ class ResidentWeights:
     def note_modules(self) -> None:
         """Within a model call a compile node swaps modules, and the host then finds no weight by its name."""
         self._children = [(module, dict(module._modules)) for module in self._guider.model_patcher.model.modules()]
+
+    def may_be_in_use(self) -> bool:
+        """Whether the caller is inside a layer, another model such as a preview's decoder, or a LoRA's merge."""
+        from comfy.model_patcher import ModelPatcher
+
+        model = self._guider.model_patcher.model
+        around_wrappers = model, uncompiled(model.diffusion_model)
+        methods = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_varnames[:1] == ("self",))
+        owners = (uncompiled(frame.f_locals.get("self")) for frame in methods)
+        return any(isinstance(each, torch.nn.Module | ModelPatcher) and each not in around_wrappers for each in owners)
 
     def move_idle(self) -> int:
         return self._move([patcher for patcher in self._movable() if not self._is_used(patcher)], 1.0)

@@ -50,7 +50,6 @@ class Recovered(TypedDict):
 
     said: list[str]  # in sentences for a summary
     failures: int  # how often it ran out
-    changes_clip: bool  # whether a saving is known to have changed the clip. `said` then tells how.
 
 
 class CacheMemory(TypedDict):

@@ -2,10 +2,12 @@
 
 Packs offer the savings. The model is called again below other packs' wrappers, and outside the model only the torch
 operation that failed is repeated. So the sampler, a cache and those wrappers see everything once.
+
+Nothing is kept for later runs. Only a try tells whether a shortage has passed, and every block needs about the same,
+so a try that does not fit ends in the first.
 """
 
-import gc
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -18,29 +20,17 @@ from ..host import out_of_memory
 from ..host.out_of_memory import ResidentWeights
 from ..node.report import log, size
 from . import loop
-from .declarations import LAYERS_KEY, RECOVERED_KEY, RECOVERY_KEY, SAVINGS_KEY, Plan, Recovered, Saving
+from .declarations import LAYERS_KEY, RECOVERED_KEY, RECOVERY_KEY, SAVINGS_KEY, Recovered, Saving
 from .patch import Run
-from .plan import current_plan
 from .random_state import RandomState
 from .second_tries import SecondTries
 from .stages import SavingRank
 
-_LEARNT = "A clip of this size ran out of memory earlier, and no more is free now"
 _LORA_CHANGES = (
     "ComfyUI applies a LoRA in another way to weights that are in RAM, "
     "so fine detail may differ from a clip made with more memory."
 )
-_ONLY_IN_THE_MODEL = (SavingRank.CHUNKS, SavingRank.FOREIGN_CUTS)
-
-
-class Shortage(NamedTuple):
-    """What the first step of a run had to take. A later step that fails shows only that the room has changed."""
-
-    room: int  # the bytes that there were when it failed
-    ranks: tuple[int, ...]
-
-
-SHORTAGES: dict[Hashable, Shortage] = {}  # by the device, the model and the plan's need
+_WEIGHTS_THAT_MOVE = (SavingRank.IDLE_MODELS, SavingRank.WEIGHTS, SavingRank.WEIGHTS_WITH_LORA)
 
 
 @contextmanager
@@ -63,7 +53,7 @@ def recovering(run: Run) -> Iterator[None]:
 def recovered(run: Run) -> Recovered:
     """What was done so far, by this pack or by one whose scope lies around it."""
     account = run.options.get(RECOVERED_KEY)
-    return account() if account else Recovered(said=[], failures=0, changes_clip=False)
+    return account() if account else Recovered(said=[], failures=0)
 
 
 class _Taken(NamedTuple):
@@ -76,7 +66,7 @@ class Recovery:
     def __init__(self, run: Run) -> None:
         self._run, self._device = run, run.model.load_device
         self._weights = ResidentWeights(run.guider)
-        self._second_tries = SecondTries(self._make_room)
+        self._second_tries = SecondTries(self._device, self._make_room)
         self._taken: list[_Taken] = []
         self._failures = self._reserve = 0
         self._sigma: Tensor | None = None  # of the latest model call
@@ -92,7 +82,7 @@ class Recovery:
             for why, taken in groupby(self._taken, lambda each: each.why)
         ]
         changes_clip = any(each.rank == SavingRank.WEIGHTS_WITH_LORA for each in self._taken)
-        return Recovered(said=said + [_LORA_CHANGES] * changes_clip, failures=self._failures, changes_clip=changes_clip)
+        return Recovered(said=said + [_LORA_CHANGES] * changes_clip, failures=self._failures)
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
         """A SAMPLER_SAMPLE wrapper."""
@@ -101,12 +91,11 @@ class Recovery:
 
     def prepare(self, executor: Any, x: Tensor, sigma: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """An APPLY_MODEL wrapper. It comes before the host opens its malloc graph, and before a compile node's swap."""
-        is_first, self._sigma = self._sigma is None, sigma
-        if is_first:
+        if self._sigma is None:
             self._weights.note_modules()
-            self._take_what_was_learnt()
+        self._sigma = sigma
         # The graph holds memory of its own.
-        with host.memory.without_malloc_graph() if self._taken else nullcontext():
+        with host.memory.without_malloc_graph() if self._failures else nullcontext():
             return executor(x, sigma, *args, **kwargs)
 
     @torch.compiler.disable(recursive=False)  # the model that it calls is still compiled, if the user asked for that
@@ -116,20 +105,15 @@ class Recovery:
         """A DIFFUSION_MODEL wrapper, inside other packs' and outside our own."""
         if "multigpu_thread_device" in options:  # several GPUs call at once
             return executor(x, timestep, context, options, *rest, **kwargs)
-        room = None
         while True:
             conditions, rewinds = self._begin_try(options)
             try:
                 with conditions:
-                    output = executor(x, timestep, context, options, *rest, **kwargs)
+                    return executor(x, timestep, context, options, *rest, **kwargs)
             except RuntimeError as error:
                 if not self._take_after(error, rewinds):
                     raise
-            else:
-                if room is not None:
-                    self._learn(room)
-                return output
-            room = self._clear_up()
+            out_of_memory.return_freed_memory()
 
     @torch.compiler.disable
     def _begin_try(self, options: host.Options) -> tuple[ExitStack, list[Callable[[], None]]]:
@@ -152,25 +136,27 @@ class Recovery:
             for rewind in rewinds:
                 rewind()
             self._failures += 1
-            return self._take(self._savings(), self._why())
-
-    @torch.compiler.disable
-    def _clear_up(self) -> int:
-        """Returns the room that there is."""
-        gc.collect()
-        out_of_memory.return_freed_memory()
-        return out_of_memory.room(self._device)
+            return self._take(self._savings())
 
     def _make_room(self, failures: int) -> bool:
         """For an operation outside the model, which has failed so often. The first time it gets only what is unused."""
+        out_of_memory.drop_malloc_graph()
         if failures == 1:
             self._failures += 1
-        elif not self._take([each for each in self._savings() if each["rank"] not in _ONLY_IN_THE_MODEL], self._why()):
+        elif not self._take([each for each in self._savings() if self._helps_an_operation(each["rank"])]):
             return False
-        self._clear_up()
+        out_of_memory.return_freed_memory()
         return True
 
-    def _take(self, savings: list[Saving], why: str) -> bool:
+    def _helps_an_operation(self, rank: int) -> bool:
+        """Chunks and a reserve act only in the next model call, and no weight may leave while it is in use."""
+        if rank in _WEIGHTS_THAT_MOVE:
+            is_a_reserve = rank != SavingRank.IDLE_MODELS and self._run.model.is_dynamic()
+            return not is_a_reserve and not self._weights.may_be_in_use()
+        return rank == SavingRank.CACHE
+
+    def _take(self, savings: list[Saving]) -> bool:
+        why = f"It ran out of memory in step {self._step()}"
         for saving in savings:
             if (what := saving["take"]()) is not None:
                 log.warning("%s, so h3-packs %s.", why, what)
@@ -208,25 +194,5 @@ class Recovery:
         self._reserve = host.memory.total_and_free(self._device)[0]
         return "kept the model's weights in RAM"
 
-    def _take_what_was_learnt(self) -> None:
-        if (plan := current_plan(self._run)) is None or (shortage := SHORTAGES.get(self._need(plan))) is None:
-            return
-        # A plan allows for its margin, so a smaller change of the room explains no failure.
-        if out_of_memory.room(self._device) <= shortage.room + plan["margin_bytes"]:
-            for rank in shortage.ranks:
-                self._take([saving for saving in self._savings() if saving["rank"] <= rank], _LEARNT)
-
-    @torch.compiler.disable
-    def _learn(self, room: int) -> None:
-        # Success after a reserve is more likely chance, such as another program that has just ended.
-        if (plan := current_plan(self._run)) is not None and self._step() == 1 and not self._reserve:
-            SHORTAGES[self._need(plan)] = Shortage(room, tuple(each.rank for each in self._taken))
-
-    def _need(self, plan: Plan) -> Hashable:
-        return self._device, self._run.model.model_size(), plan["rows"], plan["need_bytes"], *plan["uncounted"]
-
     def _step(self) -> int:
         return 1 if self._sigma is None else self._run.schedule.step_of(float(self._sigma.flatten()[0])) + 1
-
-    def _why(self) -> str:
-        return f"It ran out of memory in step {self._step()}"

@@ -1,22 +1,32 @@
-"""Repeat a single torch operation that runs out of memory. It has changed nothing yet, so nothing has to be rewound."""
+"""Repeat a single torch operation that runs out of memory.
 
+It allocates before it writes, so it has changed no tensor yet. That holds only where torch's allocator refused: the
+driver's own error for a full card may come after the work, or be an earlier operation's.
+"""
+
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
-from ..host.out_of_memory import is_out_of_memory
+from .random_state import RandomState
+
+# By the operation's name. The first kind is many operations in one, and may have done some of them.
+_WRITES_BY_TURNS = re.compile(r"backward|_foreach_\w+_$|_fused_")
+_DRAWS = re.compile("rand|normal|multinomial|bernoulli|poisson|dropout|gumbel")
 
 
 class SecondTries(TorchFunctionMode):
     """`make_room` is told how often the operation has failed, and answers whether to try it again."""
 
-    def __init__(self, make_room: Callable[[int], bool]) -> None:
+    def __init__(self, device: torch.device, make_room: Callable[[int], bool]) -> None:
         super().__init__()
-        self._make_room, self._given = make_room, False
+        self._device, self._make_room, self._given = device, make_room, False
 
     @contextmanager
     def given(self) -> Iterator[None]:
@@ -44,14 +54,23 @@ class SecondTries(TorchFunctionMode):
         finally:
             self._given = before
 
-    @torch.compiler.disable
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():  # another pack's compiled code keeps its graph whole
+            return func(*args, **kwargs or {})
+        return self._tried(func, args, kwargs or {})
+
+    skip_code(__torch_function__.__code__)  # it is traced as a part of such code, but never compiled by itself
+
+    @torch.compiler.disable
+    def _tried(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        name, generators = getattr(func, "__name__", ""), filter(None, [kwargs.get("generator")])
+        noise = RandomState(self._device, generators) if _DRAWS.search(name) else None
         for failures in count(1):
             try:
-                return func(*args, **kwargs or {})
-            except RuntimeError as error:
-                # Making room may move a weight away from under the operation that uses it.
-                uses_weights = failures > 1 and any(isinstance(each, torch.nn.Parameter) for each in args)
-                if uses_weights or not (self._given and is_out_of_memory(error) and self._make_room(failures)):
+                return func(*args, **kwargs)
+            except torch.OutOfMemoryError:
+                if not self._given or _WRITES_BY_TURNS.match(name) or not self._make_room(failures):
                     raise
+            if noise:
+                noise.restore()
         return None
