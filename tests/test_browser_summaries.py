@@ -454,4 +454,4 @@ def test_run_works_though_every_function_of_our_scripts_throws(pages):
         assert ui.run() == "success"
     finally:
         ui.page.unroute("**/extensions/h3-packs-summary/*.js")
-        ui.reload()
+        ui.page.evaluate("window.broken = false")
