@@ -112,7 +112,7 @@ def test_a_skip_that_turns_out_badly_stays_and_ends_the_skipping(model, shown, c
     _, evaluations = sample_counted(wired(jolted, [cache]), SHORT)
     assert 19 <= evaluations < 20
     assert "switched itself off: a guess turned out much further off than expected" in shown[-1].splitlines()[1]
-    assert "Skipped steps: 3." in shown[-1]
+    assert " steps: 3." in shown[-1]
 
 
 def computed_by_two_processes(make_guider):

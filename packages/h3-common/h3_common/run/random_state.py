@@ -5,6 +5,7 @@ import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy
@@ -13,6 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 # A NumPy `Generator` keeps its state in a `BitGenerator`.
 _KINDS = frozenset([random.Random, numpy.random.RandomState, *numpy.random.BitGenerator.__subclasses__()])
+
+# Behind the two modules' own functions. They are named because `gc.freeze` hides older objects from a search.
+_GLOBAL = [function.__self__ for function in (random.random, numpy.random.random)]  # type: ignore[attr-defined]
 
 
 class RandomState:
@@ -46,7 +50,9 @@ class StartingPoint(TorchFunctionMode):
 
         Those tell of no draw, and a sampler may keep them anywhere. So they are sought among all objects, in 0.1 s.
         """
-        found = [(each, _state_of(each)) for each in (gc.get_objects() if beyond_torch else ()) if type(each) in _KINDS]
+        objects = chain(_GLOBAL, gc.get_objects()) if beyond_torch else ()
+        found = [(each, _state_of(each)) for each in objects if type(each) in _KINDS]
+        del objects
         try:
             with self:
                 yield
