@@ -219,7 +219,7 @@ def _chained(note: Node) -> list[Column]:
     folded.append(replace(_AUDIO_VAE, collapsed=True, beside=True))
     return [
         Column(290, [*folded, _picture("picture", "Reference"), replace(_patch(_RESUME, "unet"), room=0)]),
-        Column(260, [first, second]),
+        Column(260, [replace(first, room=-8), second]),  # closer than usual, to be readable on a laptop
         Column(400, [_patch(_FIT, _RESUME, 126), replace(_patch(_CACHE, _FIT), room=0)]),
         Column(400, [note, *rows, Node("save", "SaveVideo", {"video": Link("video"), "filename_prefix": "video/H3"})]),
     ]
