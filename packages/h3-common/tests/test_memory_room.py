@@ -10,7 +10,7 @@ from comfy.ldm.minimax import model as h3
 from h3_attn_chunk.host.blocks import takes_attention
 from h3_common.memory.budget import Scenario
 from h3_common.memory.clip import Clip
-from h3_common.memory.demand import Demand
+from h3_common.memory.patches import demand_of
 from h3_common.memory.plan import plan_for
 from h3_common.model.kernels import SOL, kernel_workspace
 from h3_common.model.limits import ANY_KERNEL, Limit
@@ -44,7 +44,7 @@ def test_any_pack_may_declare_its_attention_workspace(model):
         return 12_345
 
     patched = patch_model(model, "h3-other", Reporter("Other"), lambda _: nullcontext(), attention_workspace=workspace)
-    assert Demand.of(patched, patched.model_options).sizes.workspace is workspace
+    assert demand_of(patched, patched.model_options).sizes.workspace is workspace
 
 
 def test_the_image_model_is_planned_as_a_clip_without_sound(model, monkeypatch):

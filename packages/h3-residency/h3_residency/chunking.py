@@ -1,7 +1,7 @@
 """h3-attn-chunk, reached through the host's list of nodes, as packs never import each other."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ._common.memory.footprint import stock_way
 from ._common.memory.sizes import Sizes
@@ -12,14 +12,6 @@ PACK, OWN_PACK = "h3-attn-chunk", "h3-residency"
 LOW, ULTRA, AUTO = _MODES = ("low_vram", "ultra_low_vram", "auto")  # the last also takes smaller chunks
 MODEL_INPUT, GUIDER_INPUT = ("H3 Low VRAM", "memory_mode"), ("H3 Attention Chunking", "requested_memory_mode")
 _OFFER_KEY = "h3_residency.chunking_offer"  # of a run's own options
-
-
-class Outcome(NamedTuple):
-    """Of a run in which `as_planned` switched chunking on. See `ChunkingOffer`."""
-
-    whole_parts: list[str]
-    unproved: str = ""
-    left_behind: str = ""
 
 
 def installed() -> bool:
@@ -60,10 +52,10 @@ def as_planned(executor: Any, *args: Any, **kwargs: Any) -> Any:
     return offer["run_wrapper"](executor, *args, **kwargs)
 
 
-def outcome(model_options: dict[str, Any]) -> Outcome:
-    if (offer := model_options.get(_OFFER_KEY)) is None:
-        return Outcome([])
-    return Outcome(offer["whole_parts"](), offer["unproved"](), offer["left_behind"]())
+def outcome(model_options: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Of a run in which `as_planned` switched chunking on: what stayed whole, and that pack's own sentences."""
+    offer = model_options.get(_OFFER_KEY)
+    return (offer["whole_parts"](), [offer["unproved"](), offer["left_behind"]()]) if offer else ([], [])
 
 
 def require_same_protocol() -> None:

@@ -80,9 +80,9 @@ def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
             raise
     if not kept.seen:
         Speed(job).learn(reading)
-    chunked, facts = chunking.outcome(run.model_options), _facts(run, reading)
-    action = " ".join(filter(None, [*(recovered(run)["said"] or [settings]), chunked.unproved, chunked.left_behind]))
-    whole = [f"what H3 Low VRAM could not split ({part})" for part in chunked.whole_parts]
+    (whole_parts, sentences), facts = chunking.outcome(run.model_options), _facts(run, reading)
+    action = " ".join(filter(None, [*(recovered(run)["said"] or [settings]), *sentences]))
+    whole = [f"what H3 Low VRAM could not split ({part})" for part in whole_parts]
     own = [*(f"Not counted: {entry}." for entry in whole), *_SCOPE]
     report = report | {"uncounted": [*report["uncounted"], *whole]}
     first = _outcome(report, facts) + _measured(reading, facts) * (not kept.seen)
@@ -101,9 +101,11 @@ def _facts(run: Run, reading: Reading) -> Facts:
 
 def _settings(job: WholeJob, report: Report) -> str:
     """What H3 Fit changed for this run."""
-    budget, card, fit = job.budget, job.scenario.card, report["fit"]
+    budget, card, fit = job.scenario.first_try(job.budget), job.scenario.card, report["fit"]
     done = []
-    if budget.way["chunked"]:
+    if budget != job.budget:
+        done.append("H3 Low VRAM saves memory. Another pack's code gets the clip in parts only if memory runs out.")
+    elif budget.way["chunked"]:
         who = "With H3 Low VRAM," if chunking.PACK in declared(job.options) else "Switched on H3 Low VRAM, so"
         saving = f"{size(fit['need_bytes'])} beside the weights in place of {size(fit['unchunked_need_bytes'])}"
         same = ", for the same clip" * (not budget.way["last_resort"] and not job.scenario.moves_a_lora(budget))

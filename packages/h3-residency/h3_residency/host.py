@@ -9,22 +9,14 @@ from ._common.host.patches import is_written_in, keyed_wrappers
 from ._common.run.declarations import PACKS_KEY
 
 
-def is_h3_text_encoder(network: Any) -> bool:
+def h3_codec(network: Any) -> str | None:
+    """Which of H3's own networks this is: its "text" encoder, or its "video" or "audio" VAE."""
+    from comfy.ldm.minimax.audio_vae import MiniMaxH3AudioVAE
+    from comfy.ldm.minimax.vae import MiniMaxH3VideoVAE
     from comfy.text_encoders.minimax import MiniMaxH3TEModel
 
-    return isinstance(network, MiniMaxH3TEModel)
-
-
-def is_h3_video_vae(network: Any) -> bool:
-    from comfy.ldm.minimax.vae import MiniMaxH3VideoVAE
-
-    return isinstance(network, MiniMaxH3VideoVAE)
-
-
-def is_h3_audio_vae(network: Any) -> bool:
-    from comfy.ldm.minimax.audio_vae import MiniMaxH3AudioVAE
-
-    return isinstance(network, MiniMaxH3AudioVAE)
+    kinds = {"text": MiniMaxH3TEModel, "video": MiniMaxH3VideoVAE, "audio": MiniMaxH3AudioVAE}
+    return next((name for name, kind in kinds.items() if isinstance(network, kind)), None)
 
 
 def tiles_at_once(network: Any) -> int:

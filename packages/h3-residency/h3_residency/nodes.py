@@ -12,13 +12,11 @@ from ._common.node.legacy import Original
 from ._common.node.report import Reporter
 from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, reporting_schema
 from .fit import MOST_LIMIT_GIB, STOP, WHEN_TOO_LARGE, apply_fit
-from .planning.report import plan
-from .planning.strategy import STRATEGIES
+from .planning.report import STRATEGIES, plan
 from .planning.summary import summary
 from .planning.wiring import Wiring
 from .policies.patch import apply_policy, load_with_policy
 from .policies.policy import LAST_EPOCH, REPORT_ONLY, Policy
-from .tuning import LIMIT_STEP_GIB
 
 VramPolicy = io.Custom("H3_T8_VRAM_POLICY")
 
@@ -43,9 +41,9 @@ class H3PacksFit(io.ComfyNode):
                     default=0.0,
                     min=0.0,
                     max=MOST_LIMIT_GIB,
-                    step=LIMIT_STEP_GIB,
-                    tooltip="The most memory that sampling may use, the model's weights included. Set it to leave room "
-                    "for other programs, or to try out a smaller card. At 0 there is no limit.",
+                    step=0.000001,  # the front end rounds what is typed to this, and 0 is no limit
+                    tooltip="The most memory that sampling may use, the model's weights included. Type a number to "
+                    "leave room for other programs, or to try out a smaller card. At 0 there is no limit.",
                 ),
                 io.Combo.Input(
                     "when_too_large",

@@ -11,9 +11,6 @@ CHUNKED_SHARE = 0.35
 # from its class.
 AUDIO_VAE_BYTES, AUDIO_DECODER_CHANNELS = 605_149_280, 1024
 
-# The front end rounds what is typed to a widget's step, and 0 is no limit. So the step of H3 Fit's is about a kilobyte.
-LIMIT_STEP_GIB, ADVISED_LIMIT_STEP_GIB = 0.000001, 0.001
-
 # A cause of work or of memory is named if it makes the job this many times as costly.
 WORTH_SAYING = 1.25
 

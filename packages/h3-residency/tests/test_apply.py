@@ -165,6 +165,14 @@ def test_only_clean_before_load_unloads_other_models(model, other, clean):
     assert during(applied(model, policy(clean_before_load=clean)), lambda: other in management.loaded_models()) != clean
 
 
+def test_an_installed_low_vram_of_an_earlier_protocol_is_refused_by_name(model, with_chunking, monkeypatch):
+    import nodes
+
+    monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, "H3PacksLowVRAM", SimpleNamespace())
+    with pytest.raises(RuntimeError, match=r"too old to work with h3-residency\. Update h3-attn-chunk"):
+        applied(model, policy())
+
+
 def test_the_t8_packs_third_mode_runs(model):
     assert (
         during(applied(model, policy(mode=EXTERNAL, clean_before_load=True, maximum_reserved_gib=0.75))) == 0.75 * GIB

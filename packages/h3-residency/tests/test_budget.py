@@ -18,7 +18,7 @@ from h3_residency._common.memory.tuning import SLACK
 from h3_residency.job import chart
 from h3_residency.job.lengths import LENGTHS, lasting, longest_sampled
 from h3_residency.job.stages import SAMPLING, WholeJob
-from h3_residency.planning.strategy import STRATEGIES, StrategyPlan
+from h3_residency.planning.report import STRATEGIES, under
 from h3_residency.policies.policy import GIB, MIB
 
 REAL = Demand(Sizes(0, 5376, 56, 128, 14336, itemsize=2))
@@ -49,11 +49,7 @@ def card(gib, **changes):
 
 
 def planned(device, demand, clip, strategy):
-    return StrategyPlan(Scenario(device, demand, clip), strategy)
-
-
-def budget_of(plan):
-    return plan.in_force().budget()
+    return under(strategy, Scenario(device, demand, clip))
 
 
 def cached(demand, place, gib, working=0, skipping=0):
@@ -77,7 +73,7 @@ PLANS = st.builds(planned, CARDS, DEMANDS, CLIPS, st.sampled_from(STRATEGIES))
 
 
 def test_weights_get_what_the_reserve_leaves():
-    budget = budget_of(planned(card(16), REAL, CLIP, "minimum_memory"))
+    budget = planned(card(16), REAL, CLIP, "minimum_memory").budget()
     assert (budget.resident, budget.room) == (10 * GIB - 800 * MIB, 6 * GIB + 800 * MIB)
     assert budget.need == budget.activations + budget.sampler + 2 * 20 * GIB // 50 + SLACK
     assert budget.fits
@@ -85,11 +81,11 @@ def test_weights_get_what_the_reserve_leaves():
 
 def test_the_users_reserve_and_the_hosts_estimate_count():
     roomy = card(24, own_reserve=5 * GIB, host_estimate=lambda clip: 3 * GIB)
-    assert budget_of(planned(roomy, REAL, CLIP, "faster")).resident == 16 * GIB
+    assert planned(roomy, REAL, CLIP, "faster").budget().resident == 16 * GIB
 
 
 def test_under_dynamic_vram_weights_give_way():
-    budget = budget_of(planned(card(16, dynamic=True), REAL, CLIP, "faster"))
+    budget = planned(card(16, dynamic=True), REAL, CLIP, "faster").budget()
     assert budget.fits
     assert budget.resident == 14 * GIB - budget.activations - budget.sampler
 
@@ -97,9 +93,9 @@ def test_under_dynamic_vram_weights_give_way():
 @given(PLANS)
 def test_the_longest_fits_and_no_longer_one_does(plan):
     def fits(frames):
-        return budget_of(replace(plan, scenario=replace(plan.scenario, clip=lasting(plan.scenario.clip, frames)))).fits
+        return replace(plan, clip=lasting(plan.clip, frames)).budget().fits
 
-    assert longest_sampled(plan.for_any_length()) == next(filter(fits, reversed(LENGTHS)), None)
+    assert longest_sampled(plan) == next(filter(fits, reversed(LENGTHS)), None)
 
 
 @given(CARDS, DEMANDS, CLIPS)
@@ -112,12 +108,12 @@ def test_without_a_limit_only_what_is_certain_stops_a_run(device, demand, clip):
     assert not job.demanding(uncounted=("another pack's attention",)).certain
 
 
-@given(PLANS)
-def test_auto_fits_whatever_the_card_can_hold(plan):
-    auto, available = replace(plan, strategy="auto"), plan.scenario.card.available
-    budget = budget_of(auto)
-    assert auto.reserve_gib() * GIB <= available
-    assert budget.fits == (auto.needed_reserve() <= available) or budget.need > 64 * GIB
+@given(CARDS, DEMANDS, CLIPS)
+def test_auto_fits_whatever_the_card_can_hold_and_its_policy_gives_the_run_that_was_planned(device, demand, clip):
+    budget = planned(device, demand, clip, "auto").budget()
+    assert budget.reserve <= device.available
+    assert budget.fits == (budget.need <= device.available) or budget.need > 64 * GIB
+    assert Scenario(device, demand, clip, budget.reserve).budget() == budget
 
 
 @given(CARDS, CLIPS)
@@ -158,6 +154,22 @@ def test_another_packs_code_is_never_cut_for_the_sake_of_the_weights(gib, mode):
     assert Scenario(device, demand, CLIP).budget().way["mode"] == mode
 
 
+@pytest.mark.parametrize(
+    ("device", "override", "first"),
+    [
+        (card(4, dynamic=True), 0, "stock"),
+        (card(4, dynamic=True), 1, "stock"),
+        (card(2.6, dynamic=True), 1, "foreign"),  # too small for what an override is given
+        (card(24, dynamic=True).within(4 * GIB), 0, "foreign"),
+        (card(22, shared=True, offloads=False), 0, "foreign"),
+    ],
+)
+def test_another_packs_code_is_first_tried_whole_wherever_a_failure_would_show(device, override, first):
+    demand = replace(REAL, sizes=replace(REAL.sizes, override=override), ways=ways("stock", "foreign"))
+    scenario = Scenario(device, demand, CLIP, adjusts=True)
+    assert (scenario.budget().way["mode"], scenario.first_try(scenario.budget()).way["mode"]) == ("foreign", first)
+
+
 def test_with_a_lora_cuts_go_before_moving_weights_to_ram():
     device, adapted = card(16, inference_floor=3 * GIB), replace(AUTO, merging_bytes=GIB // 8)
     plain, with_lora = (Scenario(device, each, CLIP, adjusts=True) for each in (AUTO, adapted))
@@ -190,7 +202,7 @@ def test_under_a_limit_the_host_loads_no_more_than_leaves_room(device, demand, c
 )
 def test_a_cache_is_needed_on_the_device_only_if_it_must_lie_there(place, gib, needed, on_device):
     demands = REAL, cached(REAL, place, gib)
-    plain, budget = (budget_of(planned(card(80), demand, CLIP, "balanced")) for demand in demands)
+    plain, budget = (planned(card(80), demand, CLIP, "balanced").budget() for demand in demands)
     assert budget.activations == plain.activations
     assert (budget.need - plain.need, budget.cache) == (needed * GIB, on_device * GIB)
     assert budget.cache_offloaded == (gib - on_device) * GIB

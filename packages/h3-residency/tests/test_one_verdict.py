@@ -92,3 +92,21 @@ def test_the_ram_that_is_to_be_freed_is_enough(real, vae):
 
     more = float(re.search(r"free ([\d.]+) GiB of system RAM", " ".join(fit(0.25)["remedies"]))[1])
     assert (fit(0.25 + more)["fits"], fit(0.25 + more - 0.2)["fits"]) == (True, False)
+
+
+@pytest.mark.parametrize("failing", ["the driver", "the model", "the decoder"])
+def test_an_errors_text_stays_in_the_report_and_out_of_every_summary(real, vae, node, shown, monkeypatch, failing):
+    def fail(*_, **__):
+        raise RuntimeError("(in /home/someone): lost")
+
+    model = fitted(applied(real, node.execute("faster").result[0]))
+    with card(24), monkeypatch.context() as patched:
+        places = {
+            "the driver": (management, "get_total_memory"),
+            "the model": (real.model, "memory_required"),
+            "the decoder": (vae, "memory_used_decode"),
+        }
+        patched.setattr(*places[failing], fail)
+        start(model, JOB)
+        assert "/home/someone" in str(plan(model, JOB, vae=vae))
+    assert not [text for text in shown if "someone" in text]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from comfy.weight_adapter.bypass import BypassForwardHook
 
-from h3_common.memory.demand import Demand
+from h3_common.memory.patches import demand_of
 from h3_common.memory.plan import plan_for
 from h3_common.node.report import Reporter
 from h3_common.run.patch import patch_model
@@ -24,7 +24,7 @@ JOB = Job(steps=1, shape=Shape(3, 26, 34, 20), conditions=references())
 
 
 def sizes(model):
-    return Demand.of(model, model.model_options).sizes
+    return demand_of(model, model.model_options).sizes
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,14 @@ def test_the_text_refiner_is_counted_in_its_own_format():
     model, plans = watched(in_mode(bench.in_format("w4a8", bench.TWELFTH), "low_vram"))
     peak = run_peak(model, Job(steps=1, shape=Shape(2, 18, 18, 8)))
     assert 0 <= (plans[0]["need_bytes"] - plans[0]["margin_bytes"]) / peak - 1 <= 0.3
+
+
+@pytest.mark.parametrize("mode", bench.MODES)
+def test_a_tiny_clip_peaks_while_a_weight_is_unpacked(mode):
+    if not quantised.loadable("w4a8"):
+        pytest.skip("this host cannot load W4A8")
+    model, job = in_mode(bench.in_format("w4a8", bench.NARROW), mode), Job(steps=1, shape=Shape(1, 6, 8, 2))
+    assert 0 <= plan(model, job)["predicted_activation_bytes"] / measured(model, job) - 1 <= 0.3
 
 
 @pytest.mark.parametrize(("form", "blocks"), [("fp32", 1), ("fp32", 3), ("int8 convrot", 1), ("fp8", 3), ("nvfp4", 1)])
@@ -185,3 +193,15 @@ def test_every_pack_reads_one_plan_whatever_the_order(small, monkeypatch):
         sample(reader("z")(patched), Job(steps=1, shape=Shape(1, 4, 4, 4)))
     assert seen == [seen[0]] * 48
     assert seen[0]["reserve_bytes"] == 2 * 2**30
+
+
+@pytest.mark.parametrize("readable", [True, False])
+def test_a_plan_has_every_field_that_was_released(small, monkeypatch, readable):
+    if not readable:
+        monkeypatch.setattr("h3_common.memory.budget.demand_of", None)
+    model, plans = watched(small)
+    sample(model, Job(steps=1, shape=Shape(1, 4, 4, 4)))
+    figures = {f"{name}_bytes" for name in ("reserve", "peak", "need", "margin", "room", "free")}
+    others = {"made_for", "mode", "chunk_tokens", "cache_place", "fits", "rows", "sizes", "reason", "uncounted"}
+    assert figures | others <= set(plans[0])
+    assert (plans[0]["mode"], plans[0]["fits"], plans[0]["need_bytes"] > 0) == ("stock", True, readable)

@@ -19,17 +19,17 @@ from comfy.ldm.modules import attention
 from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_custom_sampler import DualModelGuider
 
-from h3_common.memory.demand import Demand
+from h3_common.memory.patches import demand_of
 from h3_kit import codecs, foreign, real_size, sampling
 from h3_kit.advice import node_class
 from h3_kit.bench.real_plans import BLOCK_GIB, block_bytes
-from h3_kit.bench.residency import applied, fitted, in_mode, plan
+from h3_kit.bench.residency import applied, fitted, in_mode, plan, watched
 from h3_kit.real_size import GIB, card, reference, shape, start
 from h3_kit.sampling import Job, conditioning, latent
 from h3_kit.stack import wired
 from h3_residency._common.host import memory as host_memory
 from h3_residency.planning import report as planner
-from h3_residency.planning.strategy import STRATEGIES
+from h3_residency.planning.report import STRATEGIES
 from h3_residency.planning.wiring import Wiring
 from h3_residency.tuning import SPARSE_FROM_ROWS
 
@@ -98,6 +98,15 @@ def test_a_lean_attention_of_another_pack_is_tried_and_named_as_the_peak(real, s
         rf"h3_kit needs the most memory\. Without it, .* GiB less, and {without} frames fit in place of 1\d\d\.", second
     )
     assert without > 1000
+
+
+@pytest.mark.parametrize(("gib", "limit", "cut"), [(7, 0, False), (24, 7, True), (4.5, 0, True)])
+def test_an_override_that_may_be_leaner_than_planned_starts_with_the_whole_clip(real, shown, gib, limit, cut):
+    model, plans = watched(fitted(foreign.attention_override(real), limit * GIB, "try anyway"))
+    with card(gib):
+        start(model, TEN_SECONDS)
+    assert plans[0]["way"]["last_resort"] == cut
+    assert ("in parts only if memory runs out" in said(shown)[1]) != cut
 
 
 @pytest.mark.parametrize(
@@ -372,7 +381,7 @@ def test_sparse_attention_is_advised_from_the_length_at_which_it_acts():
 def test_the_hosts_sparse_node_is_no_control_network_builds_no_whole_qkv_and_stays(real, shown):
     sparse = with_sparse_node(real)
     with card(6):
-        sizes = Demand.of(sparse, sparse.model_options).sizes
+        sizes = demand_of(sparse, sparse.model_options).sizes
         lean, dense = (plan(in_mode(each, "low_vram"), TEN_SECONDS) for each in (sparse, foreign.own_attention(real)))
     assert (sizes.control, sizes.sparse) == (False, 1)
     assert lean["predicted_activation_bytes"] < 0.85 * dense["predicted_activation_bytes"]

@@ -8,6 +8,7 @@ import torch
 from comfy.ldm.minimax.audio_vae import MiniMaxH3AudioVAE
 
 from h3_common.host import memory as host_memory
+from h3_common.memory.tuning import ALLOWANCE
 from h3_common.node.report import size
 from h3_kit import codecs, memory
 from h3_kit.bench.residency import plan, stage_error
@@ -41,7 +42,9 @@ def stages(report):
     return {stage["name"]: stage for stage in report["stages"]}
 
 
-@pytest.mark.parametrize("shape", [Shape(1, 4, 6, 2), Shape(2, 6, 8, 8), Shape(42, 2, 4, 8), Shape(12, 6, 20, 8)])
+@pytest.mark.parametrize(
+    "shape", [Shape(*sides, 8) for sides in ((1, 4, 6), (2, 6, 8), (7, 6, 8), (42, 2, 4), (12, 6, 20))]
+)
 def test_video_decoding_is_predicted(vae, shape):
     assert 0 <= stage_error("video_decoding", shape, vae=vae)[1] <= 0.3
 
@@ -77,7 +80,7 @@ def test_audio_decoding_is_predicted():
     on_cpu = narrow.device.type == "cpu"
     with torch.inference_mode():
         peak = memory.peak_bytes(lambda: narrow.decode(latent), narrow.device)
-    assert 0 <= codec_memory.audio_decoding(20, on_cpu, channels=256).device / peak - 1 <= 0.3
+    assert 0 <= ALLOWANCE * codec_memory.audio_decoding(20, on_cpu, channels=256).device / peak - 1 <= 0.3
 
 
 def test_the_audio_vae_is_the_size_that_is_assumed():

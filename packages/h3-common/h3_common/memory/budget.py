@@ -13,6 +13,7 @@ from . import tuning
 from .card import Card
 from .clip import Clip
 from .demand import Demand
+from .patches import demand_of
 
 MIB = 2**20
 
@@ -21,17 +22,17 @@ class Budget(NamedTuple):
     """The device at the peak of a run, in bytes."""
 
     way: Way
-    reserve: int  # in force, of the memory that the run may use
-    activations: int
-    sampler: int
-    cache: int  # the part that lies on the device
-    cache_offloaded: int
-    need: int  # all that must be there besides resident weights
-    margin: int  # the part of that which is no predicted tensor
-    room: int  # what is there for it
-    resident: int
-    ram_need: int  # what the run offloads to the system's RAM
-    ram_room: int
+    reserve: int = 0  # in force, of the memory that the run may use
+    activations: int = 0
+    sampler: int = 0
+    cache: int = 0  # the part that lies on the device
+    cache_offloaded: int = 0
+    need: int = 0  # all that must be there besides resident weights
+    margin: int = 0  # the part of that which is no predicted tensor
+    room: int = 0  # what is there for it
+    resident: int = 0
+    ram_need: int = 0  # what the run offloads to the system's RAM
+    ram_room: int = 0
     optional_cache: int = 0  # the part of `cache` that is there only because there is room, and so is not in `need`
 
     @property
@@ -45,7 +46,8 @@ class Scenario:
     demand: Demand
     clip: Clip
     reserve: int = 0  # a policy's
-    adjusts: bool = False  # whether the reserve is raised to what the run needs
+    adjusts: bool = False  # whether the reserve is raised to what the run needs, where the room is too small for that
+    reserves_need_up_to: int = 0  # for a policy that will be made for this clip, and reserves its need in any case
 
     @classmethod
     def of(
@@ -61,7 +63,7 @@ class Scenario:
         limits = [pack["memory_limit_bytes"] for pack in packs if "memory_limit_bytes" in pack]
         reserves = [pack["reserve_bytes"](device=model.load_device) for pack in packs if "reserve_bytes" in pack]
         card = Card.for_sampling(model, others).within(min(filter(None, limits), default=0))
-        demand = Demand.of(model, model_options)
+        demand = demand_of(model, model_options)
         uncounted = ["a hook LoRA on the conditioning"] * any(each.get("hooks") is not None for each in conditions)
         uncounted += ["the work of the guider's second model"] * bool(others)
         demand = replace(demand, conditions=max(1, len(conditions)), uncounted=(*demand.uncounted, *uncounted))
@@ -80,6 +82,19 @@ class Scenario:
             return budget.way["last_resort"], self.moves_a_lora(budget), self._seconds(budget, fitting[0])
 
         return min(fitting, key=cost)
+
+    def first_try(self, budget: Budget) -> Budget:
+        """What a run starts with. Another pack's code may save memory itself, so it is cut only once memory runs out.
+
+        Under a limit, or in the system's RAM, nothing would fail, so there it is cut from the start.
+        """
+        may_wait = budget.way["last_resort"] and not (self.card.limit or self.card.shared)
+        if not (whole := may_wait and [each for each in self.budgets() if not each.way["last_resort"]]):
+            return budget
+        leanest, s = min(whole, key=lambda each: each.need), self.demand.sized(self.clip)
+        # However lean an override is, it is given all of q, k and v, and returns as much as one of them.
+        certain = leanest.way["lasting_bytes"] + 4 * s.rows * s.inner * s.itemsize * bool(s.override)
+        return leanest if leanest.need - leanest.margin - leanest.activations + certain <= leanest.room else budget
 
     def moves_a_lora(self, budget: Budget) -> bool:
         """Whether a raised reserve sends weights to RAM, for which the host merges a LoRA with another rounding."""
@@ -121,10 +136,11 @@ class Scenario:
         margin = demand.margin_bytes(clip) + card.passing_room + (0 if demand.sizes.on_cpu else tuning.SLACK)
         need = working + margin
 
-        reserve, called = max(self.reserve, card.own_reserve), demand.called(clip)
+        wanted, called = min(card.available, math.ceil(need / MIB) * MIB), demand.called(clip)
+        reserve = max(self.reserve, card.own_reserve, min(wanted, self.reserves_need_up_to))
         stay_put = card.offloads and not card.dynamic  # under Dynamic VRAM weights give way unasked
         if self.adjusts and stay_put and need > card.available - card.loads(called, reserve):
-            reserve = max(reserve, min(card.available, math.ceil(need / MIB) * MIB))
+            reserve = max(reserve, wanted)
         room, resident = card.available - card.loads(called, reserve), card.resident(called, reserve, working)
 
         offloaded = 0 if card.shared or place == "model" else kept

@@ -18,7 +18,7 @@ class Card:
     blocks: int
     own_reserve: int  # the user's, or the host's default
     inference_floor: int  # what the host keeps free for any model
-    host_estimate: Callable[[Clip], float]  # what it keeps free for this clip
+    host_estimate: Callable[[Clip], float] = lambda _: 0  # what it keeps free for this clip
     offloads: bool = True  # whether weights can stay in host memory
     dynamic: bool = False  # whether weights give way to an allocation, as under Dynamic VRAM
     weight_share: float = 0.0  # of the available memory, that weights get even against the host's estimate
@@ -30,9 +30,7 @@ class Card:
     limit: int = 0  # the user's, whether or not it is less than there is
 
     @classmethod
-    def of(
-        cls, patcher: Any, blocks: int, host_estimate: Callable[[Clip], float], others: Sequence[Any] = ()
-    ) -> "Card":
+    def of(cls, patcher: Any, others: Sequence[Any] = ()) -> "Card":
         """For any model that the host loads, with the models that it loads beside it."""
         device, rules = patcher.load_device, host.memory.loading_rules()
         weights = sum(int(each.model_size()) for each in (patcher, *extra_models(patcher), *others))
@@ -45,10 +43,9 @@ class Card:
             total=total,
             available=min(total, free + (weights if shared else host.memory.unloadable_bytes(device))),
             weights=weights,
-            blocks=blocks,
+            blocks=1,
             own_reserve=rules.reserve,
             inference_floor=rules.inference_floor,
-            host_estimate=host_estimate,
             offloads=not shared and (patcher.is_dynamic() or not rules.keeps_all),
             dynamic=not shared and patcher.is_dynamic(),
             weight_share=rules.weight_share,
@@ -65,7 +62,7 @@ class Card:
             values = clip.video * net.latents_dim * 4 + clip.audio * (net.audio_latents_dim or 0)
             return model.model.memory_required([1, 1, values])
 
-        return cls.of(model, len(net.blocks), host_estimate, others)
+        return replace(cls.of(model, others), blocks=len(net.blocks), host_estimate=host_estimate)
 
     def within(self, limit: int) -> "Card":
         """The same card for a run that may use no more than `limit` bytes, weights included. 0 is no limit."""

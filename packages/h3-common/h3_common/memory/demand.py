@@ -3,21 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from operator import add
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from ..host.patches import merged_weights, window_frames
-from ..model.detect import compute_dtype
 from ..model.kernels import FP32
 from ..model.schedule import Schedule
-from ..run.declarations import CacheMemory, Way, Ways, declared
+from ..run.declarations import CacheMemory, Way, Ways
 from . import footprint, tuning
 from .clip import Clip
-from .formats import Bounds, merging_bytes
-from .patches import has_packed_weights, read_patches
+from .formats import Bounds
 from .sizes import Sizes
 
 _LAYOUT_BYTES = 40  # a row of the host's layout: three float64 positions, an index and a flag
@@ -47,36 +40,6 @@ class Demand:
     merges_at_each_use: bool = False  # whether the weights' own format has a LoRA merged within a model call
     window: int = 0  # the latent frames of a context window, or 0
     uncounted: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, model: Any, model_options: dict[str, Any]) -> "Demand":
-        packs = declared(model_options).values()
-        patched = read_patches(model, model_options)
-        merged = sorted(merged_weights(model), key=Tensor.numel, reverse=True)  # as the host loads them
-        sizes, refiner = patched.sizes, model.get_model_object("diffusion_model").token_refiner
-        # A pack that chunks goes before one that only offers to switch chunking on.
-        chunker = next((pack for key in ("memory_mode", "ways_to_run") for pack in packs if key in pack), None)
-        # Where the weights never leave their memory, the host keeps the original of each merged weight beside it.
-        doubled = model.load_device == model.offload_device
-        originals = [0, *accumulate(weight.nbytes * doubled for weight in merged)]
-        merges = [merging_bytes(weight, sizes.itemsize, sizes.on_cpu) for weight in merged]
-        merging, loading = max(merges, default=0), max(map(add, originals, merges), default=0)
-        if packed := bool(merged) and has_packed_weights(model):
-            # A packed weight does not tell its size. It is unpacked, and then merged in fp32.
-            merging = (1 + tuning.MERGING_COPIES) * FP32 * sizes.hidden * max(3 * sizes.inner, 2 * sizes.ffn)
-        return cls(
-            sizes,
-            ways=chunker["ways_to_run"](model=model, model_options=model_options) if chunker else None,
-            caches=tuple(Cache(pack["cache_place"], pack["cache_memory"]) for pack in packs if "cache_memory" in pack),
-            refiner=sizes.with_weights_of([refiner], compute_dtype(model)).format,
-            in_slots=patched.in_slots,
-            patch_bytes=patched.adapter_bytes + originals[-1],
-            loading_bytes=math.ceil(tuning.ALLOWANCE * max(loading, merging)),
-            merging_bytes=merging,
-            merges_at_each_use=packed,
-            window=window_frames(model_options),
-            uncounted=patched.uncounted,
-        )
 
     def called(self, clip: Clip) -> Clip:
         """The part of `clip` that one model call gets."""

@@ -87,7 +87,7 @@ def _eager(layout: str, size: int, by_channel: bool) -> Bounds:
     fp8 = Bounds(outputs=size, inputs=1 + size, activation=size)
     table = {
         INT8: int8,
-        W4A8: int8._replace(kept=1, unpacking=_EAGER_UNPACKING[W4A8] - 1, activation=size),
+        W4A8: int8._replace(kept=1, unpacking=_EAGER_UNPACKING[W4A8], activation=size),
         W4A4: Bounds(outputs=3 * size, inputs=size + 11.5, reading=11, activation=size),
         MXFP8: fp8._replace(inputs=3 * FP32),
         NVFP4: fp8._replace(inputs=8 * FP32),

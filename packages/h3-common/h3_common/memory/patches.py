@@ -1,28 +1,28 @@
-"""Other packs' patches on a model: which of them the memory formula counts, and which it can only name."""
+"""The demand of a model as it is patched: which patches the memory formula counts, and which it can only name."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from itertools import accumulate
+from operator import add
+from typing import Any
+
+from torch import Tensor
 
 from ..host import patches as found
 from ..host.attention import replaced_attention, will_prefer_attention
 from ..host.layouts import layout_name
 from ..model.attention import OVERRIDE_SLOT, attention_of, owner
 from ..model.detect import compute_dtype
-from ..model.kernels import FUSED_KERNEL, SAGE
+from ..model.kernels import FP32, FUSED_KERNEL, SAGE
 from ..run.declarations import declared
-from .formats import KNOWN
+from .demand import Cache, Demand
+from .formats import KNOWN, merging_bytes
 from .sizes import FUSED, PROJECTIONS, UNKNOWN, Sizes
+from .tuning import ALLOWANCE, MERGING_COPIES
 
 
-class Patched(NamedTuple):
-    sizes: Sizes  # of no rows yet
-    adapter_bytes: int  # the weights of bypass adapters
-    in_slots: bool  # whether any block has a replacement in its slot, other than the host's sparse attention
-    uncounted: tuple[str, ...]
-
-
-def read_patches(model: Any, model_options: dict[str, Any]) -> Patched:
+def demand_of(model: Any, model_options: dict[str, Any]) -> Demand:
     net, packs = model.get_model_object("diffusion_model"), declared(model_options).values()
     adapters, injections = found.bypass_adapters(model)
     parts, slots = found.replaced_parts(model), found.slot_replacements(model_options["transformer_options"])
@@ -56,11 +56,13 @@ def read_patches(model: Any, model_options: dict[str, Any]) -> Patched:
         plain_bypass=not odd_adapters,
         bypass_rank=max((adapter.rank or 0 for adapter in adapters), default=0),
         own_attention="attn" in parts or any(names.get(id(module)) == "attn" for module in held),
-        own_mlp="mlp" in parts,
         own_block=bool("block" in parts or found.replaced_forward(model)),
         control=bool(controls),
         sparse=1 + gated if sparse and "attn" not in parts else 0,
     )
+    layouts = {layout_name(weight) for weight in net.blocks.parameters()}
+    # Weights in a format that is not kitchen's, such as GGUF.
+    packed = any(not weight.is_floating_point() and not layout_name(weight) for weight in net.blocks.parameters())
     uncounted = [
         *_owned("another pack's attention", *attentions),
         *_owned("another pack's patch of the blocks", *(parts[kind] for kind in parts if kind != "attn"), *slots),
@@ -70,20 +72,38 @@ def read_patches(model: Any, model_options: dict[str, Any]) -> Patched:
         *["a bypass adapter that is not ComfyUI's own LoRA"] * (not all(adapter.exact for adapter in adapters)),
         *(f"another pack's injection ({key})" for key in injections),
         *["the attention that this checkpoint asks for"] * preferred,
-        *["the memory that your model loader needs to unpack its weights"] * _has_unknown_weights(model),
+        *["the memory that your model loader needs to unpack its weights"] * bool(packed or layouts - {None, *KNOWN}),
     ]
-    return Patched(sizes, sum(each.weight_bytes for each in adapters), bool(slots), tuple(dict.fromkeys(uncounted)))
+    # A pack that chunks goes before one that only offers to switch chunking on.
+    chunker = next((pack for key in ("memory_mode", "ways_to_run") for pack in packs if key in pack), None)
+    demand = Demand(
+        sizes,
+        ways=chunker["ways_to_run"](model=model, model_options=model_options) if chunker else None,
+        caches=tuple(Cache(pack["cache_place"], pack["cache_memory"]) for pack in packs if "cache_memory" in pack),
+        refiner=sizes.with_weights_of([net.token_refiner], dtype).format,
+        in_slots=bool(slots),
+        patch_bytes=sum(adapter.weight_bytes for adapter in adapters),
+        window=found.window_frames(model_options),
+        uncounted=tuple(dict.fromkeys(uncounted)),
+    )
+    return _with_merged_loras(demand, model, packed) if model.patches else demand
 
 
-def has_packed_weights(model: Any) -> bool:
-    """Whether the blocks have weights in a format that is not kitchen's, such as GGUF."""
-    weights = model.get_model_object("diffusion_model").blocks.parameters()
-    return any(not weight.is_floating_point() and not layout_name(weight) for weight in weights)
-
-
-def _has_unknown_weights(model: Any) -> bool:
-    layouts = set(map(layout_name, model.get_model_object("diffusion_model").blocks.parameters()))
-    return bool(layouts - {None, *KNOWN}) or has_packed_weights(model)
+def _with_merged_loras(demand: Demand, model: Any, packed: bool) -> Demand:
+    s, merged = demand.sizes, sorted(found.merged_weights(model), key=Tensor.numel, reverse=True)  # as they are loaded
+    # Where the weights never leave their memory, the host keeps the original of each merged weight beside it.
+    originals = [0, *accumulate(weight.nbytes * (model.load_device == model.offload_device) for weight in merged)]
+    merges = [merging_bytes(weight, s.itemsize, s.on_cpu) for weight in merged]
+    # A packed weight does not tell its size. It is unpacked, and then merged in fp32.
+    unpacked = (1 + MERGING_COPIES) * FP32 * s.hidden * max(3 * s.inner, 2 * s.ffn)
+    merging = unpacked if packed else max(merges, default=0)
+    return replace(
+        demand,
+        patch_bytes=demand.patch_bytes + originals[-1],
+        loading_bytes=math.ceil(ALLOWANCE * max([merging, *map(add, originals, merges)])),
+        merging_bytes=merging,
+        merges_at_each_use=packed,
+    )
 
 
 def _owned(kind: str, *patches: Any) -> Iterator[str]:

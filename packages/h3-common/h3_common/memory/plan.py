@@ -35,27 +35,9 @@ def cause_of(error: Exception) -> str:
 def do_without(run: Run, error: Exception) -> Plan:
     """A plan that changes nothing, for a run whose model cannot be read."""
     log.warning("There is no memory plan for this run: %s", cause_of(error))
-    cause, way = type(error).__name__, stock_way(Sizes(rows=0, hidden=0, heads=1, head_dim=0, ffn=0, itemsize=0))
-    plan = run.model_options[PLAN_KEY] = Plan(
-        made_for=identity(run),
-        way=way,
-        mode=way["mode"],
-        chunk_tokens=0,
-        cache_place="cpu",
-        reserve_bytes=0,
-        peak_bytes=0,
-        need_bytes=0,
-        margin_bytes=0,
-        room_bytes=0,
-        free_bytes=0,
-        fits=True,
-        rows=0,
-        sizes=None,
-        reason=f"no plan ({cause})",
-        uncounted=[],
-        planned_bytes=0,
-        failure=cause,
-    )
+    cause, nothing = type(error).__name__, Sizes(rows=0, hidden=0, heads=1, head_dim=0, ffn=0, itemsize=0)
+    plan = _keep(run, Budget(stock_way(nothing)), f"no plan ({cause})")
+    plan["cache_place"], plan["failure"] = "cpu", cause
     return plan
 
 
@@ -77,31 +59,35 @@ def scenario_of(run: Run) -> Scenario:
 
 
 def adopt(run: Run, scenario: Scenario, budget: Budget) -> Plan:
-    """Make `budget` the plan of this run."""
-    way = budget.way
-    figures = f"{way['mode']} needs {size(budget.need)} for {scenario.clip.rows:,} rows"
-    if scenario.card.unread:
-        reason = f"{figures}, and the free memory is not known"
-    else:
-        reason = f"{figures}, and {size(max(0, budget.room))} is there"
-        reason += "" if budget.fits else "; nothing needs less, so it may not fit"
+    """Make the plan of this run from the scenario's `budget`."""
+    budget, card, clip = scenario.first_try(budget), scenario.card, scenario.clip
+    there = "the free memory is not known" if card.unread else f"{size(max(0, budget.room))} is there"
+    reason = f"{budget.way['mode']} needs {size(budget.need)} for {clip.rows:,} rows, and {there}"
+    plan = _keep(run, budget, reason + ", so it may not fit" * (not budget.fits))
+    plan["reserve_bytes"] += card.withheld * card.offloads
+    plan["rows"], plan["sizes"] = clip.rows, scenario.demand.sized(clip)
+    plan["uncounted"] += scenario.demand.uncounted
+    return plan
+
+
+def _keep(run: Run, budget: Budget, reason: str) -> Plan:
     plan = run.model_options[PLAN_KEY] = Plan(
         made_for=identity(run),
-        way=way,
-        mode=way["mode"],
-        chunk_tokens=way["chunk_tokens"],
+        way=budget.way,
+        mode=budget.way["mode"],
+        chunk_tokens=budget.way["chunk_tokens"],
         cache_place="cpu" if budget.cache_offloaded else "model",
-        reserve_bytes=budget.reserve + scenario.card.withheld * scenario.card.offloads,
+        reserve_bytes=budget.reserve,
         peak_bytes=budget.activations,
         need_bytes=budget.need,
         margin_bytes=budget.margin,
         room_bytes=budget.room,
         free_bytes=budget.room - budget.need + budget.activations,
         fits=budget.fits,
-        rows=scenario.clip.rows,
-        sizes=scenario.demand.sized(scenario.clip),
+        rows=0,
+        sizes=None,
         reason=reason,
-        uncounted=list(scenario.demand.uncounted),
+        uncounted=[],
         planned_bytes=budget.need + budget.optional_cache,
         failure="",
     )

@@ -48,7 +48,6 @@ class Sizes:
     plain_bypass: bool = True  # whether all of those are LoRAs
     bypass_rank: int = 0
     own_attention: bool = False
-    own_mlp: bool = False
     own_block: bool = False
     control: bool = False  # whether a control network runs between the blocks, on a hidden state of its own
     sparse: int = 0  # under the host's sparse attention, its tensors as wide as all heads: the output, and a gate

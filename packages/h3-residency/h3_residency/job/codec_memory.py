@@ -10,7 +10,6 @@ from .. import host as codecs
 from .._common.host import layouts
 from .._common.memory.clip import CHANNELS
 from .._common.memory.sizes import kernel_in_force
-from .._common.memory.tuning import ALLOWANCE
 from .._common.model.kernels import FP32, kernel_workspace
 from ..tuning import AUDIO_DECODER_CHANNELS
 from .lengths import frames_of
@@ -21,16 +20,11 @@ PIXELS_A_LATENT, SAMPLES_A_TICK = 16, 800
 
 
 class Load(NamedTuple):
-    """The peak of a stage beside its weights. On a CPU all of it is on the device."""
+    """The peak of a stage beside its weights, in bytes. On a CPU the two add up."""
 
-    device: int
-    ram: int = 0
-
-    @classmethod
-    def of(cls, device: float, ram: float, on_cpu: bool) -> "Load":
-        if on_cpu:
-            return cls(math.ceil(ALLOWANCE * (device + ram)))
-        return cls(math.ceil(ALLOWANCE * device), math.ceil(ALLOWANCE * ram))
+    device: float
+    ram: float
+    host_estimate: float | None = None  # what the host keeps free of weights. None is taken to be enough.
 
 
 def frame_bytes(shape: Sequence[int]) -> int:
@@ -39,88 +33,85 @@ def frame_bytes(shape: Sequence[int]) -> int:
     return frames_of(frames) * _RGB * height * width * PIXELS_A_LATENT**2 * FP32
 
 
-def decodes_in_chunks(vae: Any) -> bool:
-    """Whether each finished chunk of frames leaves the device. On ComfyUI 0.30 the whole clip stays there."""
-    return bool(getattr(vae.first_stage_model, "comfy_has_chunked_io", False))
-
-
-def is_tiled(vae: Any) -> bool:
-    """The newer decoder takes the whole clip at once."""
-    return hasattr(vae.first_stage_model.decoder, "transformer_blocks")
-
-
 def leaner_decoding(vae: Any) -> str | None:
     """How to decode the same frames in less memory. For H3's own VAE, VAE Decode (Tiled) would run the same code."""
-    if not codecs.is_h3_video_vae(vae.first_stage_model):
+    network = vae.first_stage_model
+    if codecs.h3_codec(network) != "video":
         return "use VAE Decode (Tiled)"
-    if not is_tiled(vae):
+    if not hasattr(network.decoder, "transformer_blocks"):
         return "use the usual video VAE, which decodes in tiles"
-    return None if decodes_in_chunks(vae) else "update ComfyUI, whose tiled decode keeps only a few frames at a time"
+    return None if _leaves_in_chunks(network) else "update ComfyUI, whose decoding keeps only a few frames at a time"
+
+
+def reference_encoding(vae: Any, shapes: Sequence[Sequence[int]]) -> Load:
+    """It runs in convolution libraries, whose workspace only the host's own estimate knows."""
+    pixels = [[1, _RGB, frames_of(t), h * PIXELS_A_LATENT, w * PIXELS_A_LATENT] for t, h, w in shapes]
+    frames = [frame_bytes(shape) for shape in shapes]
+    # The frames as they were loaded and as they were resized, and two copies of one reference on its way in.
+    return Load(max(vae.memory_used_encode(each, vae.vae_dtype) for each in pixels), 2 * sum(frames) + 2 * max(frames))
 
 
 def video_decoding(vae: Any, shape: Sequence[int]) -> Load:
     """The usual VAE decodes a few frames at a time, and those tile by tile onto a canvas."""
     network, itemsize, on_cpu = vae.first_stage_model, vae.vae_dtype.itemsize, vae.device.type == "cpu"
-    if not is_tiled(vae):
-        return Load.of(_untiled(vae, shape), frame_bytes(shape), on_cpu)
-    latent_frames, height, width = shape[-3], shape[-2] * network.vae_ratio, shape[-1] * network.vae_ratio
-    at_once = 1 if latent_frames == 1 else network.tokens_chunk_size + network.token_overlap
-    decoded = codecs.latents_for_a_still(network) if latent_frames == 1 else at_once
-    frame, result = _RGB * height * width, frame_bytes(shape)
-    canvas = at_once * network.vae_ratio_t * frame * itemsize
-    overlap = network.frame_overlap * frame * itemsize * (latent_frames > 1)
-    later = latent_frames > at_once  # whether there is a second chunk
-    written = min(network.clip_length, frames_of(latent_frames)) * frame
-
-    # While a chunk is decoded, a view still holds the canvas of the one before. Then its frames are blended, in fp32.
-    decoding = later * (canvas + overlap) + _tiled(vae, decoded, height, width, canvas)
-    finishing = canvas + overlap + written * (itemsize + FP32 * (1 + (on_cpu and itemsize < FP32)))
+    estimate, result = vae.memory_used_decode(shape, vae.vae_dtype), frame_bytes(shape)
+    if codecs.h3_codec(network) != "video":
+        return Load(estimate, 2 * result, estimate)
     latents = 3 * math.prod(shape) * itemsize
-    if decodes_in_chunks(vae):
-        return Load.of(latents + max(decoding, finishing), result, on_cpu)
-    whole = result // FP32 * itemsize
-    on_device = latents + max(later * whole + decoding, whole + finishing, whole + result * (itemsize < FP32))
+    if not hasattr(network.decoder, "transformer_blocks"):
+        return Load(latents + _untiled(vae, shape), result, estimate)
+    latent_frames, height, width = shape[-3], shape[-2] * network.vae_ratio, shape[-1] * network.vae_ratio
+    at_once = network.tokens_chunk_size + network.token_overlap
+    decoded, frame = at_once if latent_frames > 1 else codecs.latents_for_a_still(network), _RGB * height * width
+    canvas = (decoded * network.vae_ratio_t + network.frame_overlap * (latent_frames > 1)) * frame * itemsize
+    later = latent_frames > at_once  # whether there is a second chunk
+
+    # While a chunk is decoded, a view still holds the canvas of the one before.
+    decoding = (1 + later) * canvas + _tiles(vae, decoded, height, width)
+    if _leaves_in_chunks(network):  # each is blended, and then finished in fp32
+        written = min(network.clip_length, frames_of(latent_frames)) * frame
+        finishing = canvas + written * (itemsize + FP32 * (1 + (on_cpu and itemsize < FP32)))
+        return Load(latents + max(decoding, finishing), result, estimate)
+    frames = result // FP32 * itemsize
+    whole = latents + max(later * frames + decoding, frames + max(canvas, result * (itemsize < FP32)))
     # The host then copies the frames to RAM, and from there into its result.
-    return Load.of(max(on_device, 2 * result), 0, True) if on_cpu else Load.of(on_device, 2 * result, False)
+    return Load(whole, max(0, 2 * result - whole * on_cpu), estimate)
+
+
+def _leaves_in_chunks(network: Any) -> bool:
+    """Whether each finished chunk of frames leaves the device. On ComfyUI 0.30 the whole clip stays there."""
+    return bool(getattr(network, "comfy_has_chunked_io", False))
 
 
 def _untiled(vae: Any, shape: Sequence[int]) -> float:
-    """An upper bound: the whole clip's hidden state, a ring of q, k, v and outputs, and the work on a few frames."""
+    """The newer decoder holds the whole clip's hidden state, a ring of q, k, v and outputs, and a few frames' work."""
     decoder, itemsize, frame = vae.first_stage_model.decoder, vae.vae_dtype.itemsize, shape[-2] * shape[-1]
     width, inner, few = decoder.x_embedder.out_features, decoder.blocks[0].ff.w2.in_features, decoder.block * frame
     hidden = max(shape[-3] * frame, few) * width * itemsize
     blocks = few * ((4 * decoder.ring + 5) * width + 3 * inner) * itemsize
     pixels = few * (width * itemsize + decoder.proj_out.out_features * (3 * itemsize + 2 * FP32))
-    return 3 * math.prod(shape) * itemsize + hidden + max(hidden, blocks, pixels)
+    return hidden + max(hidden, blocks, pixels)
 
 
-def _tiled(vae: Any, latent_frames: int, height: int, width: int, canvas: int) -> float:
-    """One chunk: its canvas, the tile in the transformer, the tile before it, and the edges that wait to be blended."""
+def _tiles(vae: Any, latent_frames: int, height: int, width: int) -> float:
+    """Beside a chunk's canvas: the tiles in the transformer, the one before, and the edges that wait to be blended."""
     network, itemsize = vae.first_stage_model, vae.vae_dtype.itemsize
-    (_, (tall, *below), down), (_, (wide, *beside), across) = (network.split_tiles(side) for side in (height, width))
-    pixel = latent_frames * network.vae_ratio_t * _RGB * itemsize
-    tile = tall * wide * pixel
-    columns = 1 + len(beside)
-    together = min(columns, codecs.tiles_at_once(network))
-    transformer = together * _transformer(vae, latent_frames * tall * wide // network.vae_ratio**2, tile)
-    if not below and not beside:
-        return max(transformer, tile + canvas)
+    (_, (tall, *_), down), (_, (wide, *beside), across) = (network.split_tiles(side) for side in (height, width))
+    pixel, columns = latent_frames * network.vae_ratio_t * _RGB * itemsize, 1 + len(beside)
+    tile, together = tall * wide * pixel, min(columns, codecs.tiles_at_once(network))
+    block, patches = network.decoder.transformer_blocks[0], latent_frames * tall * wide // network.vae_ratio**2
+    rows = patches + 1 + network.decoder.num_register_tokens
+    call = {"heads": block.attn.heads, "queries": rows, "keys": rows, "head_dim": block.attn.dim_head}
+    workspace = kernel_workspace(kernel_in_force(vae.device), **call, itemsize=itemsize)
+    hidden = rows * block.attn.heads * block.attn.dim_head * itemsize
+    # The hidden state and its norm, with qkv and its rotation, or with the gated MLP, or on its way to pixels.
+    feeding = 3 * hidden + 3 * rows * block.ff.w2.in_features * itemsize
+    transformer = together * max(8 * hidden + max(2 * hidden, workspace), feeding, 2 * (hidden + tile * rows / patches))
+    if not down and not across:  # the canvas is then made after the one tile
+        return transformer - tile
     # The lower edges of the row above stay until this row is done, and it makes its own unless it is the last.
     edges = (columns * sum(down[:2]) * wide + tall * max(across, default=0)) * pixel
-    return canvas + edges + max(tile + transformer, (together + 3) * tile)
-
-
-def _transformer(vae: Any, patches: int, tile: int) -> float:
-    decoder, itemsize = vae.first_stage_model.decoder, vae.vae_dtype.itemsize
-    block, rows = decoder.transformer_blocks[0], patches + 1 + decoder.num_register_tokens
-    heads, head_dim, inner = block.attn.heads, block.attn.dim_head, block.ff.w2.in_features
-    width = rows * heads * head_dim * itemsize
-    call = {"heads": heads, "queries": rows, "keys": rows, "head_dim": head_dim, "itemsize": itemsize}
-    workspace = kernel_workspace(kernel_in_force(vae.device), **call, on_cpu=vae.device.type == "cpu")
-    # The hidden state and its norm, with qkv, the normed q and k and their rotation, or with the gated MLP.
-    attending = 7 * width + max(3 * width, width + workspace)
-    feeding = 3 * width + 3 * rows * inner * itemsize
-    return rows * 2 * head_dim * itemsize + max(attending, feeding, width + tile * (1 + rows / patches))
+    return edges + max(tile + transformer, (together + 3) * tile)
 
 
 def audio_decoding(ticks: int, on_cpu: bool, channels: int = AUDIO_DECODER_CHANNELS) -> Load:
@@ -135,7 +126,7 @@ def audio_decoding(ticks: int, on_cpu: bool, channels: int = AUDIO_DECODER_CHANN
     first_weight = 2 * channels * channels * 7 + 2 * projected  # reordered for the first convolution
     waveform = CHANNELS * ticks * SAMPLES_A_TICK * FP32
     # The waveform is copied twice on its way out, by when the decoder's tensors are gone.
-    return Load.of(FP32 * (projected + max(filtering, first_weight)), 2 * waveform * (not on_cpu), on_cpu)
+    return Load(FP32 * (projected + max(filtering, first_weight)), 2 * waveform * (not on_cpu))
 
 
 def text_encoding(encoder: Any, rows: int, patches: int, device: torch.device) -> Load:
@@ -154,9 +145,6 @@ def text_encoding(encoder: Any, rows: int, patches: int, device: torch.device) -
     feeding = 2 * rows * inner + max(rows * inner, copies * hidden * inner)
     attending = 5 * rows * heads * config.head_dim + 2 * heads * rows**2 * scored
     seeing = patches * (_VISION_WIDTHS * vision.hidden_size + 2 * vision.num_heads * patches * scored)
-    return Load.of(FP32 * (lasting + max(feeding, attending, seeing)), FP32 * rows * hidden, device.type == "cpu")
-
-
-def by_the_host(estimate: float, ram: int, device: torch.device) -> Load:
-    """For what runs in convolution libraries, whose workspace only the host's own estimate knows."""
-    return Load(int(estimate) + ram) if device.type == "cpu" else Load(int(estimate), ram)
+    # The host estimates nothing for this encoder, and so fills the card with its weights.
+    estimate = None if hasattr(encoder, "memory_estimation_function") else 0
+    return Load(FP32 * (lasting + max(feeding, attending, seeing)), FP32 * rows * hidden, estimate)

@@ -51,26 +51,24 @@ def require_text_width(model: Any, widths: set[int]) -> None:
         )
 
 
-def require_h3_encoder(encoder: Any) -> None:
-    """An encoder without a network, such as one that calls a service, passes: there is nothing to tell it by."""
-    network = getattr(encoder, "cond_stage_model", None)
-    if codecs.is_socket_value(encoder) if network is None else not codecs.is_h3_text_encoder(network):
+def require_h3_codecs(encoder: Any, vae: Any) -> None:
+    """Any decoder of H3's video latents passes, and so does its audio VAE."""
+    text, video = getattr(encoder, "cond_stage_model", None), getattr(vae, "first_stage_model", None)
+    if kind := _wrong_kind(encoder, text, codecs.h3_codec(text) == "text"):
         raise ValueError(
-            f"clip is not MiniMax H3's text encoder, but a {_kind(encoder, network)}. "
+            f"clip is not MiniMax H3's text encoder, but a {kind}. "
             "Load H3's with Load CLIP and type minimax, or disconnect clip to plan without it."
         )
-
-
-def require_h3_vae(vae: Any) -> None:
-    """Any decoder of H3's video latents passes, and so does its audio VAE."""
-    network = getattr(vae, "first_stage_model", None)
-    for_h3 = getattr(vae, "latent_channels", None) == _VIDEO_CHANNELS or codecs.is_h3_audio_vae(network)
-    if codecs.is_socket_value(vae) if network is None else not for_h3:
+    for_h3 = getattr(vae, "latent_channels", None) == _VIDEO_CHANNELS or codecs.h3_codec(video) == "audio"
+    if kind := _wrong_kind(vae, video, for_h3):
         raise ValueError(
-            f"vae is not a MiniMax H3 VAE, but a {_kind(vae, network)}. "
+            f"vae is not a MiniMax H3 VAE, but a {kind}. "
             "Connect the video VAE that decodes the clip, or disconnect vae to plan without it."
         )
 
 
-def _kind(given: Any, network: Any) -> str:
-    return type(given if network is None else network).__name__
+def _wrong_kind(given: Any, network: Any, for_h3: bool) -> str:
+    """A stand-in without a network, such as one that calls a service, passes: there is nothing to tell it by."""
+    if network is None:
+        return type(given).__name__ * codecs.is_socket_value(given)
+    return "" if for_h3 else type(network).__name__

@@ -11,14 +11,16 @@ import torch
 
 from .. import chunking
 from .._common import host
-from .._common.memory.demand import Cache, Demand
+from .._common.memory.card import Card
+from .._common.memory.demand import Cache
+from .._common.memory.patches import demand_of
 from .._common.model.attention import owner
 from .._common.model.detect import compute_dtype
 from .._common.node.advice import Advice, rounded_up
 from .._common.node.report import size
 from .._common.run.declarations import Declaration, declared
 from ..policies.policy import GIB
-from ..tuning import ADVISED_LIMIT_STEP_GIB, WORTH_SAYING
+from ..tuning import WORTH_SAYING
 from . import codec_memory
 from .stages import ENCODING, PIXELS_A_ROW, SAMPLING, TEXT, VIDEO, JobStage, WholeJob
 
@@ -38,11 +40,9 @@ class Change(NamedTuple):
 class Remedies:
     job: WholeJob
 
-    def alternatives(self) -> list[str]:
+    def alternatives(self, failed: JobStage) -> list[str]:
         """Each way to make the job fit, the one that costs the user least first."""
-        job, failed = self.job, self.job.failing
-        if failed is None:  # only a policy's cap on its reserve stands in the way
-            return [Advice(_FIT, FITS, action="add").give()]
+        job = self.job
         found = [_said(changes) for changes in self._sufficient()] if failed.name == SAMPLING else []
         if failed.name not in ENCODING and (frames := job.longest(job.frames)):
             found.append(Advice(_LATENT, FITS, {"length": frames}).give())
@@ -126,7 +126,7 @@ class Remedies:
             return None
         model = job.model.clone()
         model.object_patches = {path: patch for path, patch in model.object_patches.items() if _pack_of(patch) != pack}
-        without = Demand.of(model, job.options)
+        without = demand_of(model, job.options)
         advice = Advice(f"the attention node of {pack}", FITS, action="remove")
         return Change(advice, lambda job: replace(job, model=model).demanding(sizes=without.sizes, ways=without.ways))
 
@@ -134,15 +134,16 @@ class Remedies:
         job, card = self.job, self.job.scenario.card
         if card.limit and failed.name == SAMPLING:
             # Where weights can stay off the device, sampling makes them.
-            gib = rounded_up((job.budget.need + card.weights * (not card.offloads)) / GIB, ADVISED_LIMIT_STEP_GIB)
+            least = (job.budget.need + card.weights * (not card.offloads)) / GIB
+            gib = rounded_up(least, 0.1 if least > 1 else 0.001)
             if not replace(job, scenario=replace(job.scenario, card=card.within(round(gib * GIB)))).failing:
                 yield f"{Advice(_FIT, FITS, {'memory_limit_gib': gib}).give()} on {_FIT}"
         others, (total, free) = failed.used_by_others_bytes or 0, host.memory.system_ram()
-        if failed.memory == "VRAM" and others and not job.freed(vram=others).failing:
+        if failed.memory == "VRAM" and others and not job.on(partial(_freed, vram=others)).failing:
             yield f"close other programs, which hold {size(others)} of VRAM"
         amounts = range(0, total - free, GIB // 10)  # as they are printed, of what other programs hold
-        if (least := _first(amounts, lambda amount: not job.freed(ram=amount).failing)) is not None:
-            yield f"free {size(least)} of system RAM"
+        if (freed := _first(amounts, lambda amount: not job.on(partial(_freed, ram=amount)).failing)) is not None:
+            yield f"free {size(freed)} of system RAM"
 
     def _smaller_inputs(self, failed: JobStage) -> Iterator[str]:
         job, (height, width) = self.job, (side // 2 for side in self.job.latent[-2:])
@@ -171,6 +172,13 @@ def _after(job: WholeJob, changes: Sequence[Change]) -> WholeJob:
     for change in reversed(changes):  # a removal is said last, but the settings must see its model
         job = change.made(job)
     return job
+
+
+def _freed(card: Card, vram: int = 0, ram: int = 0) -> Card:
+    """Once other programs have given this much back."""
+    whole = card.within(0)
+    available = min(whole.total, whole.available + (ram if card.shared else vram))
+    return replace(whole, available=available, free_ram=card.free_ram + ram).within(card.limit)
 
 
 def _pack_of(patch: Any) -> str:

@@ -4,7 +4,7 @@ It is the larger part of `report_json`, whose format is public: fields may be ad
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from .. import chunking
@@ -16,49 +16,23 @@ from .stages import AUDIO, ENCODING, NAMES, SAMPLING, VIDEO, JobStage, WholeJob,
 
 Report = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Prediction:
-    frames: int | None = None
-    text_rows: int | None = None
-    reference_rows: int | None = None
-    audio_rows: int | None = None
-    video_rows: int | None = None
-    memory_mode: str | None = None
-    expected_mode: str | None = None
-    chunk_tokens: int | None = None
-    sampler_bytes: int | None = None
-    cache_place: str | None = None
-    reason: str | None = None  # why there is none
-
-
-@dataclass(frozen=True)
-class Fit:
-    fits: bool | None = None  # every planned stage. The figures below are those of sampling.
-    memory: str | None = None
-    total_bytes: int | None = None
-    used_by_others_bytes: int | None = None
-    reserve_in_force_bytes: int | None = None
-    need_bytes: int | None = None
-    room_bytes: int | None = None
-    weights_bytes: int | None = None
-    resident_weights_bytes: int | None = None
-    cache_on_device_bytes: int | None = None
-    longest_frames: int | None = None
-    smallest_change: dict[str, Any] | None = None
-    reason: str | None = None  # why there is no verdict
-    failing_stage: str | None = None
-    cache_offloaded_bytes: int | None = None
-    limited: bool | None = None  # whether `total_bytes` is a limit that is set on H3 Fit
-    remedies: list[str] | None = None  # alternatives, the best first
-    certain: bool | None = None  # of a job that does not fit: false if it is still worth a try
-    unchunked_need_bytes: int | None = None  # what `need_bytes` would be without H3 Low VRAM
+# Each field of these sections is there in every report, and is null where it is not known.
+_PREDICTION = (
+    *("frames", "text_rows", "reference_rows", "audio_rows", "video_rows"),
+    *("memory_mode", "expected_mode", "chunk_tokens", "sampler_bytes", "cache_place", "reason"),
+)
+_FIT = (
+    *("fits", "failing_stage", "certain", "longest_frames", "remedies", "smallest_change", "reason"),
+    *("memory", "limited", "total_bytes", "used_by_others_bytes", "reserve_in_force_bytes", "room_bytes"),
+    *("need_bytes", "unchunked_need_bytes", "weights_bytes", "resident_weights_bytes"),
+    *("cache_on_device_bytes", "cache_offloaded_bytes"),
+)
 
 
 def no_report(reason: str) -> Report:
     return dict.fromkeys(("rows", "predicted_activation_bytes", "predicted_cache_bytes")) | {
-        "prediction": asdict(Prediction(reason=reason)),
-        "fit": asdict(Fit(reason=reason)),
+        "prediction": dict.fromkeys(_PREDICTION) | {"reason": reason},
+        "fit": dict.fromkeys(_FIT) | {"reason": reason},
         "stages": [asdict(JobStage(name, reason=reason)) for name in NAMES],
         "uncounted": [],
         "speed": None,
@@ -67,63 +41,62 @@ def no_report(reason: str) -> Report:
     }
 
 
-def report_on(job: WholeJob, searched: WholeJob | None = None, wired_later: Sequence[str] = ()) -> Report:
-    """`searched` is the same job for a search among other clips, where a policy's reserve would follow the clip."""
-    searched = searched or job
+def report_on(job: WholeJob, wired_later: Sequence[str] = ()) -> Report:
     clip, demand, budget, speed = job.scenario.clip, job.scenario.demand, job.budget, Speed(job)
-    prediction = Prediction(
-        frames=job.frames,
-        text_rows=clip.text,
-        reference_rows=clip.references,
-        audio_rows=clip.audio,
-        video_rows=clip.video,
-        memory_mode=chunking.mode_set(job.options),
-        expected_mode=budget.way["mode"],
-        chunk_tokens=budget.way["chunk_tokens"] or None,
-        sampler_bytes=budget.sampler,
-        cache_place=demand.cache_place,
-    )
     return {
         "rows": clip.rows,
         "predicted_activation_bytes": budget.activations,
         "predicted_cache_bytes": replace(demand, conditions=1).cache_memory(clip)["kept_bytes"],
-        "prediction": asdict(prediction),
-        "fit": asdict(_fit(job, searched)),
-        "stages": [asdict(_completed(stage, searched)) for stage in job.stages],
+        "prediction": {
+            "frames": job.frames,
+            "text_rows": clip.text,
+            "reference_rows": clip.references,
+            "audio_rows": clip.audio,
+            "video_rows": clip.video,
+            "memory_mode": chunking.mode_set(job.options),
+            "expected_mode": budget.way["mode"],
+            "chunk_tokens": budget.way["chunk_tokens"] or None,
+            "sampler_bytes": budget.sampler,
+            "cache_place": demand.cache_place,
+            "reason": None,
+        },
+        "fit": dict.fromkeys(_FIT) | _fit(job),
+        "stages": [asdict(_completed(stage, job)) for stage in job.stages],
         "uncounted": list(demand.uncounted),
         "speed": speed.figures(),
-        "causes": [*filter(None, [Remedies(searched.only(SAMPLING)).foreign_peak()]), *speed.causes()],
+        "causes": [*filter(None, [Remedies(job.only(SAMPLING)).foreign_peak()]), *speed.causes()],
         "notes": [*_notes(job), *speed.notes(wired_later)],
     }
 
 
-def _fit(job: WholeJob, searched: WholeJob) -> Fit:
+def _fit(job: WholeJob) -> Report:
+    """The verdict is on every planned stage, and the figures are those of sampling."""
     card, budget, failed = job.scenario.card, job.budget, job.failing
     if card.unread:
-        return Fit(need_bytes=budget.need, reason="the device's memory cannot be read")
+        return {"need_bytes": budget.need, "reason": "the device's memory cannot be read"}
     # No patch and no length mends an encoding, which has run by the time that it is planned.
-    later = searched.only(SAMPLING, VIDEO, AUDIO)
-    remedies = Remedies(searched.only(failed.name) if failed and failed.name in ENCODING else later)
-    return Fit(
-        fits=not failed,
-        memory=card.memory,
-        total_bytes=card.total,
-        used_by_others_bytes=card.total - card.available,
-        reserve_in_force_bytes=budget.reserve,
-        need_bytes=budget.need,
-        room_bytes=budget.room,
-        weights_bytes=card.weights,
-        resident_weights_bytes=budget.resident,
-        cache_on_device_bytes=budget.cache,
-        longest_frames=later.longest(),
-        smallest_change=None if budget.fits else remedies.smallest_change(),
-        failing_stage=failed.name if failed else None,
-        cache_offloaded_bytes=budget.cache_offloaded,
-        limited=bool(card.withheld),
-        remedies=remedies.alternatives() if failed else [],
-        certain=job.certain if failed else None,
-        unchunked_need_bytes=job.demanding(ways=None).budget.need,
-    )
+    later = job.only(SAMPLING, VIDEO, AUDIO)
+    remedies = Remedies(job.only(failed.name) if failed and failed.name in ENCODING else later)
+    return {
+        "fits": not failed,
+        "failing_stage": failed.name if failed else None,
+        "certain": job.certain if failed else None,
+        "longest_frames": later.longest(),
+        "remedies": remedies.alternatives(failed) if failed else [],
+        "smallest_change": None if budget.fits else remedies.smallest_change(),
+        "memory": card.memory,
+        "limited": bool(card.withheld),  # whether `total_bytes` is a limit that is set on H3 Fit
+        "total_bytes": card.total,
+        "used_by_others_bytes": card.total - card.available,
+        "reserve_in_force_bytes": budget.reserve,
+        "room_bytes": budget.room,
+        "need_bytes": budget.need,
+        "unchunked_need_bytes": job.demanding(ways=None).budget.need,
+        "weights_bytes": card.weights,
+        "resident_weights_bytes": budget.resident,
+        "cache_on_device_bytes": budget.cache,
+        "cache_offloaded_bytes": budget.cache_offloaded,
+    }
 
 
 def _completed(stage: JobStage, job: WholeJob) -> JobStage:
@@ -133,7 +106,7 @@ def _completed(stage: JobStage, job: WholeJob) -> JobStage:
         return stage
     alone = job.only(stage.name)
     longest = None if stage.name in ENCODING else alone.longest(job.frames)
-    return replace(stage, longest_frames=longest, remedy=", or ".join(Remedies(alone).alternatives()))
+    return replace(stage, longest_frames=longest, remedy=", or ".join(Remedies(alone).alternatives(stage)))
 
 
 def _notes(job: WholeJob) -> Iterator[str]:
@@ -149,7 +122,8 @@ def _notes(job: WholeJob) -> Iterator[str]:
         yield f"The cache keeps up to {size(budget.cache_offloaded)} in system RAM."
     if not way["chunked"] and job.scenario.demand.sized(job.scenario.clip).overflows:
         yield "This clip is too long for some GPU kernels, which can turn it into noise. H3 Low VRAM prevents that."
-    for stage in replace(job, limits_every_stage=True).stages if card.withheld else ():
+    smaller = job.on(lambda each: each.within(card.limit) if each.shared == card.shared else each)
+    for stage in smaller.stages if card.withheld else ():
         if stage.name != SAMPLING and stage.overflows_device:
             yield (
                 f"The limit holds for sampling alone. On a device of that size, {stage.title} would be short of "

@@ -1,5 +1,6 @@
 """The whole job: the peak VRAM and system RAM of each stage. H3 Fit sees one stage of it, and the planner all."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from .._common.memory.card import Card
 from .._common.memory.clip import CHANNELS, Clip
 from .._common.memory.formats import Bounds
 from .._common.memory.plan import cause_of
-from .._common.memory.tuning import SLACK
+from .._common.memory.tuning import ALLOWANCE, SLACK
 from .._common.model.detect import compute_dtype
 from .._common.model.kernels import FUSED_KERNEL
 from . import codec_memory
@@ -32,6 +33,7 @@ TEXT, REFERENCES, SAMPLING, VIDEO, AUDIO = NAMES = (
 ENCODING = TEXT, REFERENCES
 PIXELS_A_ROW = 2 * PIXELS_A_LATENT  # of a frame's width or height
 _NETWORKS = {TEXT: "the text encoder", SAMPLING: "the model", AUDIO: "the audio VAE"}
+_INPUTS = {TEXT: "clip", AUDIO: "vae"}
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,7 @@ class WholeJob:
     may_be_split: bool = False  # whether another pack may hand the model the clip in parts
     # These differ only in a job that is supposed, to see whether it would fit.
     names: Sequence[str] = NAMES  # of the stages that are planned
-    freed_bytes: tuple[int, int] = (0, 0)  # of VRAM and of RAM, which other programs give back
-    limits_every_stage: bool = False  # H3 Fit's limit holds only while the model samples
+    supposed: Callable[[Card], Card] = lambda card: card  # how each stage's device differs from the real one
 
     @cached_property
     def budget(self) -> Budget:
@@ -97,8 +98,7 @@ class WholeJob:
 
     @cached_property
     def stages(self) -> list[JobStage]:
-        planners = self._text, self._references, self._sampling, self._video, self._audio
-        return [_unless_unreadable(*each) for each in zip(NAMES, planners, strict=True) if each[0] in self.names]
+        return [self._sampling() if name == SAMPLING else self._codec_stage(name) for name in self.names]
 
     @property
     def frames(self) -> int:
@@ -146,10 +146,8 @@ class WholeJob:
         blocks, sizes = self.model.get_model_object("diffusion_model").blocks, self.scenario.demand.sizes
         return self.demanding(sizes=replace(sizes, eager=False).with_weights_of([blocks], compute_dtype(self.model)))
 
-    def freed(self, vram: int = 0, ram: int = 0) -> "WholeJob":
-        job = replace(self, freed_bytes=(vram, ram))
-        card = job._after_freeing(self.scenario.card.within(0)).within(self.scenario.card.limit)
-        return replace(job, scenario=replace(self.scenario, card=card))
+    def on(self, supposed: Callable[[Card], Card]) -> "WholeJob":
+        return replace(self, supposed=supposed, scenario=replace(self.scenario, card=supposed(self.scenario.card)))
 
     def framed(self, tall: int, wide: int) -> "WholeJob":
         """With frames of this many rows each way."""
@@ -189,59 +187,46 @@ class WholeJob:
         stage = self._stage(SAMPLING, self.scenario.card, budget.need, budget.room, budget.ram_need, budget.resident)
         return replace(stage, cache_bytes=budget.cache, working_bytes=budget.activations + budget.sampler)
 
-    def _text(self) -> JobStage:
-        network = getattr(self.encoder, "cond_stage_model", None)
-        if network is None:
-            return JobStage(TEXT, reason=_absent("clip", self.encoder))
-        patcher, patches = self.encoder.patcher, max((h * w for _, h, w in self.reference_shapes()), default=0)
-        load = codec_memory.text_encoding(network, self.scenario.clip.text, patches, patcher.load_device)
-        # The host estimates nothing for this encoder, and so fills the card with its weights.
-        estimate = None if hasattr(network, "memory_estimation_function") else 0
-        return self._beside_sampling(TEXT, self._card(patcher), load, estimate)
-
-    def _references(self) -> JobStage:
-        shapes = list(self.reference_shapes())
-        if not shapes:
-            return JobStage(REFERENCES, reason="there is no picture or video among the references")
-        if not self._decodes_video:
-            return JobStage(REFERENCES, reason=_absent("the video vae", self.vae))
-        pixels = [[1, 3, frames_of(t), h * PIXELS_A_LATENT, w * PIXELS_A_LATENT] for t, h, w in shapes]
-        estimate = max(self.vae.memory_used_encode(shape, self.vae.vae_dtype) for shape in pixels)
-        # The frames as they were loaded and as they were resized, and two copies of one reference on its way in.
-        frames = [codec_memory.frame_bytes(shape) for shape in shapes]
-        load = codec_memory.by_the_host(estimate, 2 * sum(frames) + 2 * max(frames), self.vae.device)
-        return self._beside_sampling(REFERENCES, self._card(self.vae.patcher), load)
-
-    def _video(self) -> JobStage:
-        if not self._decodes_video:
-            return JobStage(VIDEO, reason=_absent("the video vae", self.vae))
-        vae, shape = self.vae, self._shape
-        estimate = vae.memory_used_decode(shape, vae.vae_dtype)
-        if not codecs.is_h3_video_vae(vae.first_stage_model):
-            load = codec_memory.by_the_host(estimate, 2 * codec_memory.frame_bytes(shape), vae.device)
-        else:
-            load = codec_memory.video_decoding(vae, shape)
-        return self._beside_sampling(VIDEO, self._card(vae.patcher), load, estimate)
-
-    def _audio(self) -> JobStage:
-        if getattr(self.vae, "first_stage_model", None) is None:
-            return JobStage(AUDIO, reason=_absent("vae", self.vae))
-        if not self.scenario.clip.audio:
-            return JobStage(AUDIO, reason="there is no sound")
+    def _codec_stage(self, name: str) -> JobStage:
+        if reason := self._absence(name):
+            return JobStage(name, reason=reason)
+        try:
+            card, load = self.supposed(Card.of((self.encoder if name == TEXT else self.vae).patcher)), self._load(name)
+        except Exception as error:  # noqa: BLE001  (a newer host or another pack may have built the network otherwise)
+            return JobStage(name, reason=f"its model cannot be read ({cause_of(error)})")
         # The audio VAE has only one form, and the host puts it on the same device as the video VAE.
-        card = replace(self._card(self.vae.patcher), weights=tuning.AUDIO_VAE_BYTES)
-        load = codec_memory.audio_decoding(self.scenario.clip.audio // CHANNELS, self.vae.device.type == "cpu")
-        frames = codec_memory.frame_bytes(self._shape)  # which may be decoded first, and then wait in RAM
-        return self._beside_sampling(AUDIO, card, load._replace(ram=load.ram + frames))
-
-    def _beside_sampling(self, name: str, card: Card, load: Load, estimate: float | None = None) -> JobStage:
-        """The host keeps weights out of `estimate` bytes. Without one they are taken to leave enough room."""
-        need, clip = load.device + (load.ram if card.shared else SLACK), self.scenario.clip
-        card = replace(card, host_estimate=lambda _: estimate or 0)
-        reserve = max(card.own_reserve, need * (estimate is None and not card.dynamic))
+        weights, clip = tuning.AUDIO_VAE_BYTES if name == AUDIO else card.weights, self.scenario.clip
+        card = replace(card, weights=weights, host_estimate=lambda _: load.host_estimate or 0)
+        working = math.ceil(ALLOWANCE * (load.device + load.ram * card.shared))
+        need, ram = (working, 0) if card.shared else (working + SLACK, math.ceil(ALLOWANCE * load.ram))
+        reserve = max(card.own_reserve, need * (load.host_estimate is None and not card.dynamic))
         room, resident = card.available - card.loads(clip, reserve), card.resident(clip, reserve, need)
-        stage = self._stage(name, card, need, room, 0 if card.shared else load.ram, resident)
-        return replace(stage, working_bytes=load.device)
+        return replace(self._stage(name, card, need, room, ram, resident), working_bytes=working)
+
+    def _absence(self, name: str) -> str | None:
+        """Why a stage is not planned."""
+        if name == REFERENCES and not any(self.reference_shapes()):
+            return "there is no picture or video among the references"
+        given, attribute = (self.encoder, "cond_stage_model") if name == TEXT else (self.vae, "first_stage_model")
+        network = getattr(given, attribute, None)
+        if network is None and given is not None:
+            return f"a {type(given).__name__} has no weights that ComfyUI loads"
+        if network is None or (name != AUDIO and codecs.h3_codec(network) == "audio"):
+            return f"{_INPUTS.get(name, 'the video vae')} is not connected"
+        return "there is no sound" if name == AUDIO and not self.scenario.clip.audio else None
+
+    def _load(self, name: str) -> Load:
+        clip, references = self.scenario.clip, list(self.reference_shapes())
+        shape = [*self.latent[:2], clip.latent_frames, *self.latent[-2:]]
+        if name == TEXT:
+            network, patches = self.encoder.cond_stage_model, max((h * w for _, h, w in references), default=0)
+            return codec_memory.text_encoding(network, clip.text, patches, self.encoder.patcher.load_device)
+        if name == REFERENCES:
+            return codec_memory.reference_encoding(self.vae, references)
+        if name == VIDEO:
+            return codec_memory.video_decoding(self.vae, shape)
+        load = codec_memory.audio_decoding(clip.audio // CHANNELS, self.vae.device.type == "cpu")
+        return load._replace(ram=load.ram + codec_memory.frame_bytes(shape))  # the frames may be waiting in RAM
 
     def _stage(self, name: str, card: Card, need: int, room: int, ram: int, resident: int) -> JobStage:
         if card.unread:
@@ -251,7 +236,8 @@ class WholeJob:
         movable = [patcher for patcher in host.memory.loaded_models() if not patcher.is_dynamic()]
         on_card = sum(int(patcher.loaded_size()) for patcher in movable if patcher.load_device.type != "cpu")
         ram_need = ram if card.shared else ram + max(0, on_card - max(0, card.available - need))
-        in_ram = sum(int(patcher.model_size()) for patcher in self._patchers() if not patcher.is_dynamic())
+        patchers = [self.model, *(holder.patcher for holder in (self.encoder, self.vae) if hasattr(holder, "patcher"))]
+        in_ram = sum(int(patcher.model_size()) for patcher in patchers if not patcher.is_dynamic())
         short_of = card.memory if need > room else "RAM" if ram_need > card.free_ram else None
         return JobStage(
             name,
@@ -270,29 +256,6 @@ class WholeJob:
             ram_room_bytes=card.free_ram,
         )
 
-    @property
-    def _decodes_video(self) -> bool:
-        network = getattr(self.vae, "first_stage_model", None)
-        return network is not None and not codecs.is_h3_audio_vae(network)
-
-    def _card(self, patcher: Any) -> Card:
-        card = Card.of(patcher, 1, lambda _: 0)
-        limit = self.scenario.card.limit * (self.limits_every_stage and patcher.load_device == self.model.load_device)
-        return self._after_freeing(card).within(limit)
-
-    def _after_freeing(self, card: Card) -> Card:
-        vram, ram = self.freed_bytes
-        available = min(card.total, card.available + (ram if card.shared else vram))
-        return replace(card, available=available, free_ram=card.free_ram + ram)
-
-    def _patchers(self) -> Iterator[Any]:
-        yield self.model
-        yield from (holder.patcher for holder in (self.encoder, self.vae) if hasattr(holder, "patcher"))
-
-    @property
-    def _shape(self) -> list[int]:
-        return [*self.latent[:2], self.scenario.clip.latent_frames, *self.latent[-2:]]
-
 
 def resident_beside(card: Card, resident: int, need: int) -> int:
     """The part of `resident` weights that is left when a stage takes all of its `need`, margins included."""
@@ -302,16 +265,3 @@ def resident_beside(card: Card, resident: int, need: int) -> int:
 def text_rows_of(latent_frames: int, height: int, width: int) -> int:
     """What a reference adds to the text: the encoder sees a picture, or of a video a pair of frames for each second."""
     return -(-frames_of(latent_frames) // FPS) * (height // 2) * (width // 2)
-
-
-def _unless_unreadable(name: str, planner: Callable[[], JobStage]) -> JobStage:
-    try:
-        return planner()
-    except Exception as error:  # noqa: BLE001  (a newer host or another pack may have built the network otherwise)
-        return JobStage(name, reason=f"its model cannot be read ({cause_of(error)})")
-
-
-def _absent(name: str, given: Any) -> str:
-    if given is None or hasattr(given, "patcher"):
-        return f"{name} is not connected"
-    return f"a {type(given).__name__} has no weights that ComfyUI loads"

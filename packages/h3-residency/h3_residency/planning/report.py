@@ -1,5 +1,6 @@
 """From the node's inputs to `report_json`: the job's report, with the policy, its gate and the machine."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,13 +18,13 @@ from ..job.report import Report, no_report, report_on
 from ..job.speed import Speed
 from ..job.stages import SAMPLING, WholeJob
 from ..policies import gate, telemetry
-from ..policies.policy import FIXED, GIB, REPORT_ONLY, Policy
+from ..policies.policy import FIXED, GIB, MIB, MOST_GIB, REPORT_ONLY, Policy
 from ..tuning import PRESET_GIB
-from .strategy import AUTO, STRATEGIES, StrategyPlan
 from .wiring import Wiring
 
 FORMAT = "h3_packs.residency_report.v1"
-_FALLBACK = "balanced"
+AUTO, _FALLBACK = "auto", "balanced"
+STRATEGIES = (*PRESET_GIB, AUTO)
 
 
 def plan(
@@ -42,8 +43,7 @@ def plan(
     if model is not None:
         require_h3(model, title)
     chunking.require_same_protocol()
-    inputs.require_h3_encoder(encoder)
-    inputs.require_h3_vae(vae)
+    inputs.require_h3_codecs(encoder, vae)
     packs = {} if model is None else declared(model.model_options, chunking.OWN_PACK)  # refuses another protocol
     state = telemetry.snapshot(default_device() if model is None else model.load_device, model, encoder)
 
@@ -71,7 +71,7 @@ def plan(
         "schema": FORMAT,
         "strategy": strategy,
         "policy": policy.signed(),
-        "current_gate_pass": gate.passes(gates),
+        "current_gate_pass": all(each["passed"] for each in gates),
         "gate": {"conditions": gates, "note": gate.NO_GUARANTEE},
         **predicted,
         "wiring": {
@@ -90,17 +90,23 @@ def _no_prediction(reason: str, strategy: str) -> Report:
     return report | {"needed_reserve_gib": None, "recommended_reserve_gib": reserve}
 
 
+def under(strategy: str, scenario: Scenario) -> Scenario:
+    """As a run will find it where this strategy's policy is applied. `auto` never asks for more than there is."""
+    if strategy == AUTO:
+        most = min(int(MOST_GIB * GIB), scenario.card.available // MIB * MIB)
+        return replace(scenario, reserve=0, reserves_need_up_to=most)
+    return scenario if strategy == REPORT_ONLY else replace(scenario, reserve=round(PRESET_GIB[strategy] * GIB))
+
+
 def _prediction(bare: WholeJob, strategy: str, wiring: Wiring) -> Report:
     """`bare` is the job without this strategy's policy."""
-    chosen = StrategyPlan(bare.scenario, strategy, applied=wiring.policy_applied is not False)
-    job, searched = (replace(bare, scenario=each) for each in (chosen.in_force(), chosen.for_any_length()))
-    report = report_on(job, searched, wiring.unseen)
+    job = bare if wiring.policy_applied is False else replace(bare, scenario=under(strategy, bare.scenario))
+    report, auto = report_on(job, wiring.unseen), under(AUTO, bare.scenario)
     report["causes"] += filter(None, [Speed(job).estimate()])
     report["notes"] += _caveats(job, strategy, wiring)
-    return report | {
-        "needed_reserve_gib": chosen.needed_reserve() / GIB,
-        "recommended_reserve_gib": chosen.reserve_gib(),
-    }
+    needed = math.ceil(auto.budget().need / MIB) * MIB
+    recommended = PRESET_GIB.get(strategy) or min(needed, auto.reserves_need_up_to) / GIB
+    return report | {"needed_reserve_gib": needed / GIB, "recommended_reserve_gib": recommended}
 
 
 def _conditions(predicted: Report) -> Iterator[gate.Condition]:

@@ -1,6 +1,5 @@
 """The policy's gate: each condition with its figures."""
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypedDict
 
 from .._common.node.report import size
@@ -35,10 +34,6 @@ def present_state(policy: Policy, vram: "Memory", commit: "Memory") -> list[Cond
         condition(name, least, memory["free_bytes"], memory["reason"])
         for name, least, memory in zip(("free_vram", "commit_headroom"), minimums, (vram, commit), strict=True)
     ]
-
-
-def passes(conditions: Iterable[Condition]) -> bool:
-    return all(each["passed"] for each in conditions)
 
 
 def faults(conditions: list[Condition]) -> str:

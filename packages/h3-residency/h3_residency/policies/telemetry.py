@@ -19,7 +19,11 @@ class Memory(TypedDict):
 def vram(device: torch.device) -> Memory:
     if device.type == "cpu":
         return _unread("no GPU is in use, as the model runs on the CPU")
-    return _memory(device)
+    try:
+        total, free = host.memory.total_and_free(device)
+    except RuntimeError as error:
+        return _unread(str(error))
+    return Memory(total_bytes=total, free_bytes=free, reason=None)
 
 
 def ram() -> Memory:
@@ -91,14 +95,6 @@ def used_by_others(device: torch.device) -> int | None:
     if memory["total_bytes"] is None or memory["free_bytes"] is None:
         return None
     return max(0, memory["total_bytes"] - memory["free_bytes"] - host.memory.unloadable_bytes(device))
-
-
-def _memory(device: torch.device) -> Memory:
-    try:
-        total, free = host.memory.total_and_free(device)
-    except RuntimeError as error:
-        return _unread(str(error))
-    return Memory(total_bytes=total, free_bytes=free, reason=None)
 
 
 def _unread(reason: str) -> Memory:
