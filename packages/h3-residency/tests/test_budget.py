@@ -170,6 +170,12 @@ def test_another_packs_code_is_first_tried_whole_wherever_a_failure_would_show(d
     assert (scenario.budget().way["mode"], scenario.first_try(scenario.budget()).way["mode"]) == ("foreign", first)
 
 
+def test_no_first_try_takes_more_ram_than_there_is():
+    demand = replace(REAL, ways=ways("low_vram", "ultra_low_vram", "foreign"))
+    scenarios = [Scenario(card(2.05, dynamic=True, free_ram=ram), demand, CLIP) for ram in (GIB, MIB)]
+    assert [each.first_try(each.budget()).way["mode"] for each in scenarios] == ["ultra_low_vram", "low_vram"]
+
+
 def test_with_a_lora_cuts_go_before_moving_weights_to_ram():
     device, adapted = card(16, inference_floor=3 * GIB), replace(AUTO, merging_bytes=GIB // 8)
     plain, with_lora = (Scenario(device, each, CLIP, adjusts=True) for each in (AUTO, adapted))

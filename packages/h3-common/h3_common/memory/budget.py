@@ -88,10 +88,10 @@ class Scenario:
 
         Under a limit, or in the system's RAM, nothing would fail, so there it is cut from the start.
         """
-        may_wait = budget.way["last_resort"] and not (self.card.limit or self.card.shared)
-        if not (whole := may_wait and [each for each in self.budgets() if not each.way["last_resort"]]):
+        if not budget.way["last_resort"] or self.card.limit or self.card.shared:
             return budget
-        leanest, s = min(whole, key=lambda each: each.need), self.demand.sized(self.clip)
+        whole = [each for each in self.budgets() if not each.way["last_resort"] and each.ram_need <= each.ram_room]
+        leanest, s = min(whole, key=lambda each: each.need, default=budget), self.demand.sized(self.clip)
         # However lean an override is, it is given all of q, k and v, and returns as much as one of them.
         certain = leanest.way["lasting_bytes"] + 4 * s.rows * s.inner * s.itemsize * bool(s.override)
         return leanest if leanest.need - leanest.margin - leanest.activations + certain <= leanest.room else budget
