@@ -24,6 +24,9 @@ _NAME = "h3-kit meter"
 class BlockCounter(Layer):
     blocks = 0
 
+    def reads_rows(self, call: Call, index: int) -> bool:
+        return False
+
     def before_block(self, call: Call, index: int, args: BlockArgs) -> None:
         self.blocks += 1
 

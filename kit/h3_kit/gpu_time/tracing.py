@@ -121,6 +121,8 @@ def _as_on_a_gpu(gpu: Gpu, attention: str) -> Iterator[None]:
 
     recorder, backends = RECORDER, comfy.ldm.modules.attention
     ram = psutil.virtual_memory()._replace(total=64 * GIB, available=48 * GIB)
+    properties = torch.cuda.get_device_properties(0)
+    properties.multi_processor_count, properties.total_memory = gpu.multiprocessors, int(gpu.gib * GIB)
     function = getattr(backends, f"attention_{attention}")
     stand_ins: list[tuple[Any, str, Any]] = [
         (comfy.ldm.minimax.model, "optimized_attention", function),
@@ -137,6 +139,7 @@ def _as_on_a_gpu(gpu: Gpu, attention: str) -> Iterator[None]:
         (torch.cuda, "synchronize", lambda *_: recorder.note(Wait())),
         (torch.cuda, "Event", functools.partial(CardEvent, recorder)),
         (torch.cuda, "get_device_name", lambda *_: gpu.name),
+        (torch.cuda, "get_device_properties", lambda *_: properties),
         (recorder, "capacity", int(gpu.gib * GIB)),
         (logging.getLogger("h3_packs"), "propagate", False),  # The trace keeps what the nodes say.
         (psutil, "virtual_memory", lambda: ram),

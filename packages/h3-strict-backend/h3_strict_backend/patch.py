@@ -18,7 +18,7 @@ from .override import Override, one_must_go
 from .sampling.run import EarlierRuns, verified
 from .self_test import SelfTest
 from .sparse.call import SparseSettings
-from .sparse.sol import SPARSE
+from .sparse.sol import SPARSE, idle_rows
 
 MODES = (*BACKENDS, FASTEST, SPARSE)
 REFERENCE_VIDEO_MODES = (SPARSE, "exact")
@@ -47,7 +47,8 @@ def apply_strict(
     require_choice("reference_video", reference_video, REFERENCE_VIDEO_MODES)
     test, sparse = SelfTest(attention_of(net), compute_dtype(model), model.load_device), None
     if mode == SPARSE:
-        sparse = SparseSettings(max_sparse_error, sparse_from_rows, reference_video == SPARSE, test.sparse_forms())
+        kernel = test.sparse_forms(), idle_rows(test.device)
+        sparse = SparseSettings(max_sparse_error, sparse_from_rows, reference_video == SPARSE, *kernel)
     dense = test.proven(BACKENDS[mode]) if mode in BACKENDS else _fastest(test, max_error, earlier.trials)
     override = Override(mode, dense, test.attn.heads, sparse)
 

@@ -42,6 +42,10 @@ TRIAL_BLOCKS = 2.0
 # best on one head are timed again on more.
 CLOSE_FACTOR = 2.0
 
+# Of the backends within this factor of the best, the first in the table wins. Several are the same kernel at heart, and
+# the noise in their timings would otherwise choose another after each restart, and so change the clip.
+TIE_FACTOR = 1.05
+
 # Each candidate is called this often on one head, and then on more. The least time counts, which leaves out the first
 # call's compiling and planning.
 FIRST_CALLS, FINAL_CALLS = 2, 3
@@ -95,13 +99,21 @@ LEAST_COST, LEAST_KEPT = 0.07, 0.03
 # as 2,500 more keys. Both are rounded up here, the second for the check too. Past the third no GPU gains.
 PAIR_TIME, CALL_ROWS, MOST_COST = 1.5, 4000, 0.6
 
+# The check of a head keeps one multiprocessor busy, so that of a few heads takes as long as if all were: each checks
+# 128 queries at a third of Sage's speed, which over H3's 56 heads is this many keys a query for each multiprocessor.
+IDLE_ROWS = 7
+
+# In these modes H3 Low VRAM makes about this many calls a block. What its mode auto does depends on the free memory,
+# which must not change the clip. It takes so many on a short clip only on a small card, where they cost little.
+GROUPED_MODES, GROUPED_CALLS = ("low_vram", "ultra_low_vram"), 10
+
 # Each block checks this many queries, shared among its heads: on real H3 128 each, which is one tile of a fused kernel.
 # In each head, this many of them are the sound's, which only check the kernel.
 CHECKED_QUERIES, CHECKED_SOUND_QUERIES = 56 * 128, 8
 
 # A block aims at the ceiling, and its heads are computed again only past this multiple of it, as its error moves by a
-# few percent from step to step. A block is not waited for if its error would have to grow by the second factor.
-CEILING_SLACK, SAFE_FACTOR = 1.1, 2
+# few percent from step to step.
+CEILING_SLACK = 1.1
 
 # One head in this many tries each form, at this share, before the block's first sparse step. A block that then stays
 # dense tries its best form again in these sparse steps, as attention sharpens while the noise goes.

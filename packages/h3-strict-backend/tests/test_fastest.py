@@ -86,6 +86,12 @@ class TestTheChoice:
         assert f"\n{blocks} attention calls verified" in shown[-1]
         assert re.search(r"\nsage: 4.00 s, .*chosen\nflash: 6.00 s, .*\nxformers: 16.00 s", shown[-1])
 
+    @pytest.mark.parametrize("flash, winner", [(1.02, "sage"), (0.98, "sage"), (0.9, "flash")])
+    def test_noise_in_the_timings_does_not_decide(self, model, race, shown, flash, winner):
+        race.costs = race.costs | {"flash": flash}
+        sample(strict(model), replace(JOB, steps=1))
+        assert chosen(shown[-1]) == winner
+
     @pytest.mark.parametrize("max_error, winner", [(0.05, "flash"), (0.09, "sage")])
     def test_one_above_max_error_is_passed_over(self, model, race, shown, max_error, winner):
         race.faults["sage"] = lambda answer: answer * 1.08

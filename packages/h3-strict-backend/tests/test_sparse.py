@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -13,8 +14,12 @@ import torch
 from comfy.ldm.minimax import model as h3
 
 from h3_common.host.attention import attend
+from h3_common.node.report import Reporter
 from h3_common.run.declarations import declared
-from h3_kit import foreign, gpu_time, host, memory, plain_sol, prefetch, summaries, weights
+from h3_common.run.layer import Layer
+from h3_common.run.patch import patch_model
+from h3_common.run.stages import Stage
+from h3_kit import foreign, gpu_time, host, memory, plain_sol, prefetch, real_size, summaries, weights
 from h3_kit.given_attention import Judge
 from h3_kit.sampling import REAL_CLIPS, Job, Shape, drawn, references, sample, sample_counted
 from h3_strict_backend.kernels.needs import Target
@@ -198,6 +203,33 @@ class TestMovedRows:
         theirs.set_model_patch_replace(by_position, "dit", "double_block", 0)
         assert min(sample(strict(theirs), self.JOB).decibels_from(sample(theirs, self.JOB))) > 80
 
+    @pytest.mark.parametrize("stage", [Stage.VERIFY, Stage.COUNT, Stage.LOW_MEMORY])
+    @pytest.mark.parametrize("place", [None, 0, 1, 2])
+    def test_so_does_a_layer_at_any_stage_and_in_either_order(self, small, orders, stage, place):
+        class ByPosition(Layer):
+            def reads_rows(self, call, index):
+                return super().reads_rows(call, index) if place is None else index == place
+
+            def before_block(self, call, index, args):
+                self.scale(call, index, args["img"])
+
+            def after_block(self, call, index, args, result):
+                self.scale(call, index + 1, result["img"])
+
+            def scale(self, call, index, hidden):
+                if self.reads_rows(call, index):
+                    hidden.mul_(torch.linspace(0.2, 1, len(hidden))[:, None].add(torch.arange(128) % 2))
+
+        @contextmanager
+        def scope(run):
+            run.add_layer(stage, ByPosition())
+            yield
+
+        theirs = partial(patch_model, pack="theirs", reporter=Reporter("Theirs"), scope=scope)
+        expected = sample(theirs(small), LATE)
+        for patched in (theirs(strict(small)), strict(theirs(small))):
+            assert min(sample(patched, LATE).decibels_from(expected)) > 80
+
     def test_beside_another_packs_attention_they_stay_and_reference_video_is_still_sparse(
         self, with_attention, orders, shown
     ):
@@ -225,6 +257,7 @@ class TestStayingDense:
         [
             ({"sparse_from_rows": 12_288}, JOB, "the clip is too short"),
             ({"max_sparse_error": 0}, JOB, "max_sparse_error 0 allows nothing"),
+            ({"max_sparse_error": 0.01}, JOB, "max_sparse_error 0.01 allows too little"),
             ({}, replace(JOB, steps=1), "the start of a clip is always computed in full"),
             ({}, replace(JOB, sampler="heun", sigmas=(1.0, 0.97)), "the start of a clip"),
         ],
@@ -442,6 +475,16 @@ def test_a_sparse_blocks_calls_bytes_and_waits_at_real_size(then, most_calls):
     checking = 2 * q_bytes  # The fused kernel reads k and v.
     assert (sparse.traffic_outside_attention - dense.traffic_outside_attention) * 4 / 3 + checking <= 6 * q_bytes
     assert (sparse.waits - dense.waits) * 4 / 3 <= 3 * most_calls / 2.5
+
+
+@pytest.mark.parametrize("gpu, sparse", [(gpu_time.RTX_4090, False), (gpu_time.RTX_5070, True)])
+def test_a_short_clip_in_small_groups_stays_dense_only_on_a_card_that_they_leave_idle(gpu, sparse):
+    def wire(model):
+        return node("h3-attn-chunk", "H3PacksLowVRAM", strict(model), "low_vram")
+
+    traced = gpu_time.trace(wire, Job(shape=real_size.shape(864, 480, 107), steps=2, sampler="euler"), gpu, blocks=3)
+    assert bool(traced.a_block().sparse_calls) == sparse
+    assert any("while H3 Low VRAM works in small parts" in text for text in traced.summaries) != sparse
 
 
 @pytest.mark.gpu

@@ -32,6 +32,9 @@ class _LendingLayer(Layer):
     def watches_blocks(self, call: Call) -> bool:
         return self._run.grade.chunks_blocks
 
+    def reads_rows(self, call: Call, index: int) -> bool:
+        return False
+
     def after_block(self, call: Call, index: int, args: BlockArgs, result: BlockArgs) -> None:
         call["options"][self._key].close()
 
@@ -67,9 +70,6 @@ class ReplacementLayer(_LendingLayer):
 
     def watches_blocks(self, call: Call) -> bool:
         return bool(call["foreign"]) and super().watches_blocks(call)
-
-    def reads_rows(self, call: Call, index: int) -> bool:
-        return False
 
     def before_block(self, call: Call, index: int, args: BlockArgs) -> None:
         if (replacement := call["foreign"].get(index)) is None:

@@ -128,6 +128,9 @@ class BlockWatch(Layer):
     def watches_blocks(self, call: Call) -> bool:
         return bool(call["foreign"])
 
+    def reads_rows(self, call: Call, index: int) -> bool:
+        return False
+
     def before_block(self, call: Call, index: int, args: BlockArgs) -> None:
         self._blocks.add(index)
 

@@ -48,8 +48,9 @@ class Ranking:
         return any(measured.ran_out_of_memory for measured in self.measurements)
 
     def best(self, max_error: float) -> Measurement | None:
-        accurate = (measured for measured in self.measurements if measured.within(max_error))
-        return min(accurate, key=lambda measured: measured.seconds, default=None)
+        accurate = [measured for measured in self.measurements if measured.within(max_error)]
+        least = min((measured.seconds for measured in accurate), default=0)
+        return next((measured for measured in accurate if measured.seconds <= tuning.TIE_FACTOR * least), None)
 
 
 class Contest:

@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import tuning
 from .._common import host
 from .._common.host import patches
 from .._common.model.attention import attention_of
 from .._common.model.limits import stock_addressable
-from .._common.model.rows import Rows
+from .._common.model.rows import STREAMS, Rows
 from .._common.node.report import Reporter
-from .._common.run.declarations import LAYERS_KEY
+from .._common.run.declarations import LAYERS_KEY, declared
 from .._common.run.layer import BlockArgs, Call, Layer, Lesson, snapshot
 from .._common.run.patch import Run
 from .._common.run.stages import Stage
@@ -70,10 +71,11 @@ class Verifier(Layer):
     """The layer outside other packs' block replacements, and the judge of each step."""
 
     def __init__(self, override: Override, run: Run) -> None:
-        self._override, self._schedule, self._peaks = override, run.schedule, finite.Peaks(run.schedule)
+        self._override, self._schedule, self._peaks = override, run.schedule, finite.Peaks()
         attn, replaced = attention_of(run.net), patches.replaced_parts(run.model)
         self._may_move = not replaced and not patches.replaced_forward(run.model)
-        self._first_sparse = 0
+        grouped = any(each.get("memory_mode") in tuning.GROUPED_MODES for each in declared(run.model_options).values())
+        self._calls, self._first_sparse = tuning.GROUPED_CALLS if grouped else 1, 0
         self.audit = Audit(
             override, run.schedule, attn.heads * attn.head_dim, bool(replaced.keys() & {"block", "attn"})
         )
@@ -90,7 +92,7 @@ class Verifier(Layer):
         if self._override.sparse:
             record.sparse = self._sparse_call(call, self._override.sparse)
         for latent in call["latents"]:
-            self._peaks.note(finite.INPUT, latent, call["options"].get("sigmas"))
+            self._peaks.note(finite.INPUT, latent)
 
     def reads_rows(self, call: Call, index: int) -> bool:
         return False
@@ -105,7 +107,8 @@ class Verifier(Layer):
 
     def after_call(self, call: Call, output: list[Tensor]) -> None:
         record: CallRecord = call["options"][RECORD_KEY]
-        self._peaks.note_output(output, call["options"].get("sigmas"))
+        for name, stream in zip(STREAMS, output, strict=False):
+            self._peaks.note(f"model's {name} output", stream)
         dense_mode = self.record.backend or record.found.backend or self._override.mode
         checks.conclude(record, dense_mode, self.audit.inner)
         self.record.add(record.found)
@@ -162,21 +165,19 @@ class Verifier(Layer):
             call["latents"][0].device,
             call["payload"].get("layout"),
             self.record.roughness,
-            measured={answer["block"] for answer in self.record.answers},
             condition=str(call["options"].get("cond_or_uncond")),
             step=step,
             age=step + 1 - self._first_sparse,
             steps_left=schedule.steps - 1 - step,
             may_move=self._may_move,
+            calls=self._calls,
         )
 
     def _require_finite(self, step: int) -> None:
-        if fault := self._peaks.first_fault(step):
+        if name := self._peaks.first_fault():
             mode = _mode(self._override, self.record)
-            cause = finite.likely_cause(fault, self._schedule, "float16" in self.record.types, mode)
-            raise RuntimeError(
-                f"In {self._step(fault.step)}, the {fault.name} is not finite (NaN or inf). Likely cause: {cause}"
-            )
+            cause = finite.likely_cause(name, step, self._schedule.sigmas, "float16" in self.record.types, mode)
+            raise RuntimeError(f"By {self._step(step)}, the {name} is not finite (NaN or inf). Likely cause: {cause}")
 
     def _judge(self, step: int) -> None:
         self._require_finite(step)
@@ -202,23 +203,31 @@ class BlockVerifier(Layer):
     def __init__(self, audit: Audit) -> None:
         self._audit = audit
 
+    def reads_rows(self, call: Call, index: int) -> bool:
+        return False
+
     def before_block(self, call: Call, index: int, args: BlockArgs) -> None:
         self._audit.enter_block(call, index, args)
-        if sparse := call["options"][RECORD_KEY].sparse:
+        if (sparse := call["options"][RECORD_KEY].sparse) and not _is_read_inside(call, index):
             sparse.enter_block(index, args)
 
     def after_block(self, call: Call, index: int, args: BlockArgs, result: BlockArgs) -> None:
         self._audit.leave_block(call, index, args)
         if (sparse := call["options"][RECORD_KEY].sparse) and sparse.in_order:
-            sparse.leave_block(args, result, _rows_are_read(call, index + 1))
+            last = index + 1 == len(call["net"].blocks)
+            is_read = last or call["foreign"].keys() & {index, index + 1} or _is_read(call, index + 1)
+            sparse.leave_block(args, result, bool(is_read) or _is_read_inside(call, index + 1))
 
 
-def _rows_are_read(call: Call, index: int) -> bool:
-    """Whether anything but block `index` gets the hidden state from the block before it."""
-    if index == len(call["net"].blocks) or call["foreign"].keys() & {index - 1, index}:
-        return True
-    outer = (layer for stage, layer in call["options"][LAYERS_KEY] if stage <= Stage.FOREIGN)
-    return any(layer.watches_blocks(call) and layer.reads_rows(call, index) for layer in outer)
+def _is_read(call: Call, index: int, beyond: int = 0) -> bool:
+    """Whether a layer at a stage past `beyond` reads the hidden state before block `index`."""
+    layers = (layer for stage, layer in call["options"][LAYERS_KEY] if stage > beyond)
+    return any(layer.watches_blocks(call) and layer.reads_rows(call, index) for layer in layers)
+
+
+def _is_read_inside(call: Call, index: int) -> bool:
+    """Such a layer may lie inside ours, and would see the block's input or output while the rows are moved."""
+    return any(_is_read(call, side, Stage.FOREIGN) for side in (index, index + 1))
 
 
 def _workflow() -> int:

@@ -24,6 +24,7 @@ _WHY_DENSE = {
     call.UNKNOWN_ROWS: "another node changes the clip's length inside the model, so the picture cannot be found",
     call.MASKED: "another node gives the attention a mask or a scale of its own",
     call.IN_PARTS: "another node computes the attention in parts",
+    call.IN_GROUPS: "on this GPU the clip is too short to gain from it while H3 Low VRAM works in small parts",
 }
 _FORMS = {tuning.PLAIN: "by place", tuning.EXTRA_KEYS: "by place with extra detail", tuning.REGROUPED: "by likeness"}
 

@@ -37,7 +37,6 @@ class SparseBlock:
     ceiling: float
     choice: Choice | None  # None if the block is dense, and only tries the forms
     to_try: Sequence[str]
-    waits: bool  # whether its error is read at once, so that it can be mended
     heads_seen: int = 0
     dense_heads: int = 0  # that were computed again, as their error did not fit under the ceiling
     squared_errors: dict[str, list[Tensor]] = field(default_factory=dict)  # of the answer and of each trial, by group
@@ -54,7 +53,7 @@ class SparseBlock:
         self.try_forms(q, k, v)
         result = self._sparse(q, k, v, self.choice.form, self.choice.kept)
         errors = self._note(_AS_GIVEN, reference.squared_errors(result))
-        if self.waits and (fitting := self._heads_that_fit(errors.tolist())) < heads:
+        if (fitting := self._heads_that_fit(errors.tolist())) < heads:
             result[..., fitting * q.shape[-1] :] = dense(q[:, fitting:], k[:, fitting:], v[:, fitting:])
             self.dense_heads += heads - fitting
             errors = reference.squared_errors(result)

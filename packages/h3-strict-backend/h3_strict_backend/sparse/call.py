@@ -18,7 +18,7 @@ from .order import Order, permute_, pieces_of
 
 # Why attention stayed dense. The receipt has the words.
 SHORT, NO_ALLOWANCE, DENSE_START, NO_GAIN, TOO_ROUGH = "short", "no allowance", "start", "no gain", "too rough"
-UNKNOWN_ROWS, MASKED, IN_PARTS = "unknown rows", "masked", "in parts"
+UNKNOWN_ROWS, MASKED, IN_PARTS, IN_GROUPS = "unknown rows", "masked", "in parts", "in groups"
 
 # An argument of a block that is not among these may hold something for each row, so the rows then stay where they are.
 _KNOWN_ARGUMENTS = {"img", "t_emb", "mod_segments", "rope_freqs", "transformer_options", "layout"}
@@ -30,6 +30,7 @@ class SparseSettings:
     from_rows: int
     sparse_references: bool
     forms: tuple[str, ...]  # that this kitchen has
+    idle_rows: int  # what a call on a few heads wastes of this card, in keys for each query
 
 
 @dataclass
@@ -39,12 +40,12 @@ class SparseCall:
     device: torch.device
     layout: Any  # the host's `PackedLayout`, or None
     known: dict[str, Roughness]  # by `name_of`, from the run's earlier calls
-    measured: set[int]  # the blocks that have been sparse before, so that all their heads are known
     condition: str
     step: int
     age: int  # in steps. The first sparse step has 1, and the one before it 0.
     steps_left: int  # after this one
     may_move: bool  # whether no other pack's code in the blocks can read rows by position
+    calls: int  # the most in which a block hands its heads over
     blocks: list[tuple[int, str, SparseBlock]] = field(default_factory=list)  # each with its index and name
     why_dense: str = ""
     in_order: bool = False  # whether the hidden state is in the kernel's order now
@@ -60,12 +61,16 @@ class SparseCall:
     def _sample(self) -> Sample:
         return checked_queries(self.order, self.heads)
 
+    @cached_property
+    def _usual(self) -> Roughness:
+        return {form: tuning.FORMS[form].usual_roughness for form in self.settings.forms}
+
     def name_of(self, index: int, own: bool) -> str:
         """Attention in the block's slot that is not its `own` is another network's, such as a control block's."""
         return f"{self.condition} {index}" + " beside" * (not own)
 
     def roughness_of(self, name: str) -> Roughness:
-        return self.known.get(name, {form: tuning.FORMS[form].usual_roughness for form in self.settings.forms})
+        return self.known.get(name, self._usual)
 
     def block_for(self, index: int, own: bool, q: Tensor, k: Tensor, plain: bool) -> SparseBlock | None:
         """The block that these heads belong to, or None if they are only to be dense."""
@@ -83,10 +88,9 @@ class SparseCall:
         # Where the rows could not be moved, only reference video makes copies of q, k and v worth their time.
         copies = self.order.rows if not self.in_order and self.order.moves_pieces else None
         sample = self._sample if copies is None else self._sample._replace(rows=copies[self._sample.rows])
-        # Only a block that may break the ceiling waits for the device. The others are read when the model call ends.
-        ceiling, known = self.settings.ceiling, index in self.measured and name in self.known
-        safe = known and choice is not None and choice.error * tuning.SAFE_FACTOR <= ceiling
-        self.blocks.append((index, name, SparseBlock(self.order, sample, copies, ceiling, choice, to_try, not safe)))
+        self.blocks.append(
+            (index, name, SparseBlock(self.order, sample, copies, self.settings.ceiling, choice, to_try))
+        )
         return self.blocks[-1][2]
 
     def enter_block(self, index: int, args: BlockArgs) -> None:
@@ -132,7 +136,21 @@ class SparseCall:
             return UNKNOWN_ROWS
         if self.age < 0 or self.age + self.steps_left < 1:
             return DENSE_START
-        return "" if pays(tuning.LEAST_COST, rows, self.order.sparse_pairs) else NO_GAIN
+        return self._why_no_gain
+
+    @cached_property
+    def _why_no_gain(self) -> str:
+        """Nothing is even tried unless a usual block would earn its trials back in one step."""
+        trials = len(self.settings.forms)
+        if not pays(tuning.LEAST_COST, self.order.length, self.order.sparse_pairs):
+            return NO_GAIN
+        if not self._choose(self._usual, 1 + trials):
+            return TOO_ROUGH
+        return "" if self._choose(self._usual, self.calls + trials) else IN_GROUPS
+
+    def _choose(self, block: Roughness, calls: int) -> Choice | None:
+        idle_rows = (calls - 1) * self.settings.idle_rows
+        return choose(block, self.settings.ceiling, self.order.length, self.order.sparse_pairs, idle_rows)
 
     def _is_whole(self, q: Tensor, k: Tensor) -> bool:
         return q.shape == k.shape and len(q) == 1 and q.shape[1] <= self.heads
@@ -144,8 +162,8 @@ class SparseCall:
 
     def _plan(self, name: str) -> tuple[Choice | None, tuple[str, ...]]:
         """How the block is computed in this step, and the forms that it tries for the next."""
-        known, order = self.roughness_of(name), self.order
-        choice = choose(known, self.settings.ceiling, order.length, order.sparse_pairs) if self.age > 0 else None
+        known = self.roughness_of(name)
+        choice = self._choose(known, self.calls) if self.age > 0 else None
         if not self.steps_left:
             return choice, ()
         if name not in self.known:

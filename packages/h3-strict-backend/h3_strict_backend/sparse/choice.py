@@ -24,7 +24,7 @@ def roughness(error: float, kept: float) -> float:
     return max(error, 1e-6) / -math.log(kept)
 
 
-def choose(block: Roughness, ceiling: float, rows: int, sparse_pairs: float) -> Choice | None:
+def choose(block: Roughness, ceiling: float, rows: int, sparse_pairs: float, idle_rows: int = 0) -> Choice | None:
     """The most accurate form at the least cost that keeps the ceiling, or None if dense attention is as fast.
 
     The cost never falls below `LEAST_COST`, so a block that is accurate by nature is not pushed up to the ceiling.
@@ -32,18 +32,21 @@ def choose(block: Roughness, ceiling: float, rows: int, sparse_pairs: float) -> 
     extra = {form: tuning.FORMS[form].share + _fixed_share(tuning.FORMS[form].rows, rows) for form in block}
     needs = {form: max(tuning.LEAST_KEPT, math.exp(-ceiling / block[form])) + extra[form] for form in block}
     cost = max(tuning.LEAST_COST, min(needs.values(), default=1))
-    if not pays(cost, rows, sparse_pairs):
+    if not pays(cost, rows, sparse_pairs, idle_rows):
         return None
     kept = {form: cost - extra[form] for form in block if needs[form] <= cost}
     choices = (Choice(form, share, block[form] * -math.log(share)) for form, share in kept.items())
     return min(choices, key=lambda choice: choice.error)
 
 
-def pays(cost: float, rows: int, sparse_pairs: float) -> bool:
-    """Whether a call at this cost, in shares of the tiles, is faster on a GPU than the fastest dense kernel."""
+def pays(cost: float, rows: int, sparse_pairs: float, idle_rows: int = 0) -> bool:
+    """Whether a block at this cost, in shares of the tiles, is faster on a GPU than with the fastest dense kernel.
+
+    Its further calls leave the card idle for as long as `idle_rows` more keys would take.
+    """
     if cost > tuning.MOST_COST or not sparse_pairs:
         return False
-    time = tuning.PAIR_TIME * (1 - sparse_pairs * (1 - cost)) + _fixed_share(tuning.CALL_ROWS, rows)
+    time = tuning.PAIR_TIME * (1 - sparse_pairs * (1 - cost)) + _fixed_share(tuning.CALL_ROWS + idle_rows, rows)
     return time < 1 or rows < tuning.DEFAULT_SPARSE_FROM_ROWS
 
 

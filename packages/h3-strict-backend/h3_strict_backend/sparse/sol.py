@@ -65,6 +65,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, form: str, kept: float, exact: int, 
     return attend_in_chunks(partial(_call, settings, rows), q, k, v, heads, q.shape[2], _ANY_STRIDES)
 
 
+def idle_rows(device: torch.device) -> int:
+    on_gpu = device.type == "cuda"
+    return tuning.IDLE_ROWS * torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 0
+
+
 def kernel_name(device: torch.device) -> str:
     return "comfy-kitchen Sol" + ", its reference for a CPU" * (device.type == "cpu")
 
