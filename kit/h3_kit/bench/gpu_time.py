@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .. import gpu_time, host
 from ..gpu_time import GPUS, Gpu, Trace, published
 from ..sampling import REAL_CLIPS, Job
+from ..server import PACKS
 from ..stack import wired
 from . import Settings, table
 
@@ -45,6 +46,8 @@ class Setup(NamedTuple):
                 model = patch(model)
             return model
 
+        for pack in PACKS:  # H3 Fit chunks only where h3-attn-chunk is installed.
+            host.load_nodes(pack)
         sampler = "res_multistep" if self.steps > 8 else "euler"
         job = replace(job, steps=self.steps if self.blocks else 3, sampler=sampler)
         return gpu_time.trace(wire, job, gpu, blocks=self.blocks or 3, attention=self.attention)
