@@ -73,6 +73,11 @@ SETUPS = (
     Setup("Stock", steps=20),
     Setup("Cache", (CACHE,), steps=20, blocks=3),
     Setup("`sparse` + Cache + Fit", (strict("sparse"), CACHE, FIT), steps=20, plans=True, blocks=6),
+    Setup("Stock", steps=4),
+    Setup("ComfyUI's sparse node", (gpu_time.host_sparse,), steps=4, blocks=3),
+    Setup("Strict Attention, `sparse`", (strict("sparse"),), steps=4, blocks=6),
+    Setup("Block Cache", (BLOCK_CACHE,), steps=4, blocks=50),
+    Setup("`sparse` + Block Cache + Fit", (strict("sparse"), BLOCK_CACHE, FIT), steps=4, plans=True, blocks=14),
 )
 
 
