@@ -115,6 +115,10 @@ CHECKED_QUERIES, CHECKED_SOUND_QUERIES = 56 * 128, 8
 # few percent from step to step.
 CEILING_SLACK = 1.1
 
+# This much of each later head's part of the allowance is held back for it. Real H3's heads differ several times over,
+# and this way the few rough ones are computed again, not all that come after them.
+HELD_BACK = 0.5
+
 # One head in this many tries each form, at this share, before the block's first sparse step. A block that then stays
 # dense tries its best form again in these sparse steps, as attention sharpens while the noise goes.
 TRIED_ONE_IN, TRIED_KEPT, TRIED_AGAIN_AT = 10, LEAST_COST, (1, 4, 16)

@@ -128,9 +128,11 @@ def test_each_block_keeps_the_ceiling_and_the_receipt_tells_the_truth(small, sho
     assert f"] Left out {facts[-1]['attention_left_out']:.0%} of the attention, which saves no time on" in shown[-1]
 
 
-def test_heads_that_would_break_the_ceiling_are_computed_again_and_the_next_step_learns(small, shown):
-    found = judged(small, JOB, rough_in((1, 2), slice(5, 7)), max_sparse_error=0.1)
-    assert [each.dense_heads for each in found[2:4]] == [3, 3]
+@pytest.mark.parametrize("rough", [slice(1, 3), slice(5, 7)])
+def test_only_the_heads_that_break_the_ceiling_are_computed_again_and_the_next_step_learns(small, shown, rough):
+    found = judged(small, JOB, rough_in((1, 2), rough), max_sparse_error=0.1)
+    assert [each.dense_heads for each in found[2:4]] == [2, 2]
+    assert all(each.errors(PICTURE)[rough].max() < 1e-5 for each in found[2:4])
     assert all(each.error(PICTURE) <= 0.11 for each in found)
     for first, later in zip(found[2:4], found[4:], strict=True):
         assert later.calls[0].settings["topk_ratio"] > 2 * first.calls[0].settings["topk_ratio"]

@@ -49,13 +49,16 @@ class SparseBlock:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dense: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
         """The next heads, from `[1, heads, rows, head_dim]` to `[1, rows, heads × head_dim]`."""
         assert self.choice
-        heads, reference = q.shape[1], self._reference(q, k, v)
+        first, reference = self.heads_seen, self._reference(q, k, v)
         self.try_forms(q, k, v)
         result = self._sparse(q, k, v, self.choice.form, self.choice.kept)
         errors = self._note(_AS_GIVEN, reference.squared_errors(result))
-        if (fitting := self._heads_that_fit(errors.tolist())) < heads:
-            result[..., fitting * q.shape[-1] :] = dense(q[:, fitting:], k[:, fitting:], v[:, fitting:])
-            self.dense_heads += heads - fitting
+        if too_rough := [
+            head for head, streams in enumerate(errors.tolist()) if not self._admits(first + head, streams)
+        ]:
+            for head in too_rough:
+                result.unflatten(2, (q.shape[1], -1))[:, :, head] = dense(*(x[:, head : head + 1] for x in (q, k, v)))
+            self.dense_heads += len(too_rough)
             errors = reference.squared_errors(result)
         self._note(_MENDED, errors)
         return result
@@ -97,14 +100,14 @@ class SparseBlock:
         self.squared_errors.setdefault(name, []).append(squared_errors)
         return squared_errors
 
-    def _heads_that_fit(self, squared_errors: list[list[float]]) -> int:
-        """Once the block's allowance is spent, all its later heads are dense."""
-        allowance = len(self.sample.rows) * (tuning.CEILING_SLACK * self.ceiling) ** 2
-        for head, streams in enumerate(squared_errors):
-            self._spent = [spent + error for spent, error in zip(self._spent, streams, strict=False)]
-            if max(self._spent) > allowance:
-                return head
-        return len(squared_errors)
+    def _admits(self, head: int, squared_errors: list[float]) -> bool:
+        """Whether this head's error fits the block's allowance, of which a part is held back for the later heads."""
+        heads = len(self.sample.rows)
+        allowance = (heads - tuning.HELD_BACK * (heads - 1 - head)) * (tuning.CEILING_SLACK * self.ceiling) ** 2
+        spent = [before + error for before, error in zip(self._spent, squared_errors, strict=False)]
+        if fits := max(spent) <= allowance:
+            self._spent = spent
+        return fits
 
 
 def _is_noise(errors: Errors) -> bool:
