@@ -1,6 +1,7 @@
 """Cuts, limits and the choice of mode at the real widths. Nothing is allocated."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from h3_attn_chunk.chunked.attention import attend_group
+from h3_attn_chunk.chunked.attention import answer, projected
 from h3_attn_chunk.chunked.queries import QueryChunks
 from h3_attn_chunk.planning.cuts import Grade, cut
 from h3_attn_chunk.planning.hindrances import Hindrance as H
@@ -18,6 +19,7 @@ from h3_attn_chunk.settings import MODES, Settings
 from h3_attn_chunk.state import fresh
 from h3_common.memory.sizes import FUSED, Sizes
 from h3_common.model import limits
+from h3_common.model.kernels import SAGE, SOL, kernel_workspace
 
 REAL = Sizes(37_710, 5376, 56, 128, 14336, itemsize=2)
 LEAN = Grade("low_vram", 8192)
@@ -53,12 +55,12 @@ def test_spans_cover_the_rows_in_the_fewest_chunks(count, most):
 )
 def test_any_cut_covers_the_heads_within_the_limits(rows, heads, grade, kernel, hindrance):
     cuts = cut(replace(REAL, rows=rows, heads=heads, kernel=kernel), grade, hindrance)
-    assert sum(cuts.groups) == heads
-    assert min(*cuts.groups, cuts.heads, cuts.queries) >= 1
+    assert sum(map(sum, cuts.groups)) == heads
+    assert min(*map(min, cuts.groups), cuts.queries) >= 1
     assert cuts.mlp_rows <= grade.chunk_tokens
     assert cuts.mlp_rows * 2 * 14336 < 2**31
-    assert min(rows, cuts.qkv_rows) * 3 * max(cuts.groups) * 128 < 2**31
-    assert (rows + 127) // 128 * 128 * max(cuts.groups) * 128 < 2**31
+    assert min(rows, cuts.qkv_rows) * 3 * max(map(sum, cuts.groups)) * 128 < 2**31
+    assert (rows + 127) // 128 * 128 * max(map(sum, cuts.groups)) * 128 < 2**31
 
 
 @pytest.mark.parametrize("rows", [74_899, 99_865, 199_729, 299_521, 1_200_000])
@@ -66,14 +68,13 @@ def test_no_attention_call_crosses_32_bits(rows):
     sizes, x = replace(REAL, rows=rows), torch.empty(rows, 5376, device="meta")
     offered = [grade for grade in grades(Settings(), sizes) if grade.groups]
     for cuts in [cut(sizes, LEAN, H.UNSLICED_QKV), *(cut(sizes, grade) for grade in (LEAN, offered[0], offered[-1]))]:
-        heads = max(cuts.groups)
+        calls = max(cuts.groups, key=max)
 
-        def project(span, heads=heads):
-            return x.new_empty(span[1] - span[0], 3 * heads * 128).chunk(3, dim=1)
+        def project(span, calls=calls):
+            return [x.new_empty(span[1] - span[0], 3 * sum(calls) * 128)]
 
-        attend_group(
-            x, (heads, 128), replace(cuts, qkv_rows=max(cuts.qkv_rows, rows // 2)), project, nothing, checked_kernel
-        )
+        for qkv in projected(x, calls, 128, replace(cuts, qkv_rows=max(cuts.qkv_rows, rows // 2)), project):
+            answer(qkv, cuts, nothing, checked_kernel)
 
     fused = (part.view(1, rows, 56, 128).transpose(1, 2) for part in x.new_empty(rows, 21504).split(7168, dim=1))
     QueryChunks(65536, fresh("normal", 65536))(checked_kernel, *fused, 56, skip_reshape=True)
@@ -113,7 +114,13 @@ def test_a_clip_that_is_a_little_too_large_gets_only_its_mlp_cut(rows, widths):
     sizes = replace(REAL, rows=rows)
     cuts = cut(sizes, fewest_cuts(sizes, widths))
     assert len(limits.spans(rows, cuts.mlp_rows)) in (2, 3)
-    assert (cuts.groups, cuts.kernel_calls(rows, 56), cuts.qkv_rows, cuts.edge_rows) == ((56,), 1, rows, rows)
+    assert (cuts.groups, cuts.kernel_calls(rows), cuts.qkv_rows, cuts.edge_rows) == (((56,),), 1, rows, rows)
+
+
+def test_beside_a_quantising_kernel_the_heads_get_a_few_calls_before_they_get_groups():
+    sizes = replace(REAL, rows=15_399, kernel=SAGE)
+    cuts = cut(sizes, fewest_cuts(sizes, 7.6))
+    assert (len(cuts.groups), cuts.kernel_calls(sizes.rows), len(limits.spans(sizes.rows, cuts.mlp_rows))) == (1, 4, 3)
 
 
 def test_heads_are_in_as_few_groups_as_fit():
@@ -122,12 +129,11 @@ def test_heads_are_in_as_few_groups_as_fit():
     assert set(counts) == {1, 2, 3, 5}
 
 
-@pytest.mark.parametrize("rows", [15_399, 37_710, 109_062])
-def test_the_kernel_of_strict_attention_gets_at_most_ten_calls_a_block(rows):
-    sizes = replace(REAL, rows=rows, override=FUSED, workspace=lambda **_: 0)
+@pytest.mark.parametrize("rows", [15_399, 37_710, 63_192, 109_062])
+def test_the_kernel_of_strict_attention_gets_at_most_nine_calls_a_block_so_that_its_trials_fit_in_ten(rows):
+    sizes = replace(REAL, rows=rows, override=FUSED, workspace=partial(kernel_workspace, SOL))
     for grade in {LEAN, *(grade for grade in grades(Settings(), sizes) if grade.groups)}:
-        cuts = cut(sizes, grade)
-        assert sum(cuts.kernel_calls(rows, group) for group in cuts.groups) <= 10
+        assert cut(sizes, grade).kernel_calls(rows) <= 9
 
 
 @given(st.sampled_from(MODES), st.integers(1, 300_000), TOKENS, st.sampled_from(H))

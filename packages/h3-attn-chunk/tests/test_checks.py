@@ -212,8 +212,19 @@ class Blending:
 
 @pytest.mark.parametrize("wrap", [reusing, Blending])
 def test_an_mlp_that_keeps_its_last_output_cannot_be_cut(small, low_vram, job, wrap):
-    with pytest.raises(RuntimeError, match=r"fits only if.*keeps something.*remove that pack's node"):
+    with pytest.raises(RuntimeError, match=r"too large unless.*builds each result.*remove that pack's node"):
         sample(low_vram(with_mlp(small, wrap))[0], job)
+
+
+def test_an_mlp_that_only_notes_its_last_output_is_cut_and_named(small, compared, shown):
+    noted = {}
+
+    def noting(forward):
+        return lambda x: noted.update(last=forward(x)) or noted["last"]
+
+    closeness, state = compared(lambda: with_mlp(small, noting))
+    assert (closeness >= 100, len(state["wrappers"])) == (True, 1)
+    assert "cannot be proved" in shown[-1]
 
 
 def unrepeatable(output):

@@ -63,10 +63,12 @@ def test_each_count_of_groups_gives_the_stock_clip_within_its_plan(low_vram, tak
     assert peaks == sorted(peaks, reverse=True)
 
 
-def test_an_adapter_that_slices_though_the_plan_did_not_count_on_it(narrow, low_vram, take):
-    take(640, groups=2)
+@pytest.mark.parametrize(("tokens", "groups"), [(640, 2), (256, 0)])
+def test_a_loha_is_planned_as_an_adapter_that_slices(narrow, low_vram, take, tokens, groups):
+    take(tokens, groups)
     patched, state = low_vram(foreign.bypass_lora(narrow, "loha"))
-    assert peak(patched, JOB.shape) <= state["peak_bytes"]
+    measured = peak(patched, JOB.shape)
+    assert measured <= state["peak_bytes"] <= 1.3 * measured
 
 
 def test_a_clip_that_is_a_little_too_large_gets_its_mlp_in_parts_and_nothing_else(
@@ -163,6 +165,31 @@ def test_h3_fit_leaves_an_override_whole_until_nothing_else_fits(narrow, low_vra
 
 
 @pytest.mark.parametrize("mode", ["auto", "low_vram"])
+def test_code_that_keeps_state_is_left_whole_where_only_the_plans_margins_speak_against_that(
+    narrow, low_vram, leave_room, in_pack, monkeypatch, mode
+):
+    def blending(model):
+        mlp, last = model.get_model_object("diffusion_model.blocks.0.mlp"), []
+
+        def forward(x):
+            last[:] = [type(mlp).forward(mlp, x) + 0.2 * sum(last)]
+            return last[0]
+
+        model.add_object_patch("diffusion_model.blocks.0.mlp.forward", forward)
+        return model
+
+    plans, scope, job = [], in_pack("sampling.scope"), replace(JOB, steps=2)
+    plan_for, expected = scope.plan_for, sample(blending(narrow.clone()), job)
+    monkeypatch.setattr(scope, "plan_for", lambda run: plans.append(plan_for(run)) or plans[-1])
+    leave_room(2**32)
+    sample(low_vram(blending(narrow.clone()))[0], JOB)
+    leave_room(2**32 - plans[-1]["room_bytes"] + plans[-1]["need_bytes"] - plans[-1]["peak_bytes"] // 30)
+    patched, state = low_vram(blending(narrow.clone()), mode)
+    assert min(sample(patched, job).decibels_from(expected)) >= 100
+    assert (plans[-1]["way"]["last_resort"], state["unproved"]) == (True, [])
+
+
+@pytest.mark.parametrize("mode", ["auto", "low_vram"])
 def test_after_running_out_of_memory_other_packs_code_is_cut_last_and_the_summary_says_so(
     narrow, low_vram, shown, mode
 ):
@@ -190,6 +217,17 @@ def test_a_kernel_of_the_hosts_own_that_a_node_chose_is_cut_like_the_default(nar
     patched, state = low_vram(narrow)
     sample(patched, JOB)
     assert (state["chunked_calls"], state["unproved"], state["stock_parts"]) == (2, [], [])
+
+
+def test_the_text_of_an_error_in_planning_stays_out_of_the_summary(narrow, low_vram, in_pack, monkeypatch, shown):
+    def unreadable(*_):
+        raise ValueError("/home/someone/private")
+
+    monkeypatch.setattr(in_pack("planning.ways"), "foreseen", unreadable)
+    patched, state = low_vram(narrow, "auto")
+    sample(patched, replace(JOB, shape=Shape(1, 8, 8, 4)))
+    assert "ValueError" in shown[-1]
+    assert "private" not in shown[-1] + repr(state)
 
 
 def idle_hooks(net):
@@ -240,7 +278,7 @@ def test_by_the_model_of_time_a_clip_with_room_for_8_widths_is_within_2_percent_
     trace = partial(gpu_time.trace, job=Job(shape=REAL_CLIPS["1344×768, 124 frames"], steps=1), blocks=3)
     stock, roomy, lean = trace(), *(trace(partial(with_room, room=room)) for room in (8, None))
     assert all(roomy.seconds(gpu) <= 1.02 * stock.seconds(gpu) for gpu in gpu_time.GPUS)
-    assert roomy.peak_bytes < 0.6 * stock.peak_bytes
+    assert roomy.peak_bytes < 7 * 37_710 * 10_752  # the kernel's workspace, which is not traced, takes the rest
     extra = lean.a_block().traffic_outside_attention - stock.a_block().traffic_outside_attention
-    assert extra < 18e9
+    assert extra < 15e9
     assert lean.peak_bytes < 0.4 * stock.peak_bytes

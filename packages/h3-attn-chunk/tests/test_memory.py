@@ -25,6 +25,15 @@ def test_the_peak_is_a_fraction_of_stock_and_close_to_the_computed_one(low_vram)
     assert measured <= state["peak_bytes"] <= 1.3 * measured
 
 
+@pytest.mark.parametrize("shape", [Shape(1, 4, 4, 4), Shape(4, 40, 40, 20)])
+def test_a_model_so_narrow_that_its_blocks_are_not_the_peak_is_not_planned_low(low_vram, shape):
+    model = weights.random_model(weights.Widths(128, 2, 64, 192), 1, torch.bfloat16)
+    model.set_model_compute_dtype(torch.bfloat16)
+    patched, state = low_vram(model)
+    measured = peak(patched, shape)
+    assert measured <= state["peak_bytes"] <= 1.3 * measured
+
+
 def _wrapped_mlp(model):
     original = model.model.diffusion_model.blocks[0].mlp.forward
     model.add_object_patch("diffusion_model.blocks.0.mlp.forward", lambda x: 0.5 * original(x))

@@ -4,7 +4,7 @@ The output projection waits for all heads and then runs by rows. Summing it grou
 and with int8 weights would quantise each group's output on a scale of its own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -15,10 +15,10 @@ from torch import Tensor
 from .._common import host
 from .._common.model.attention import OVERRIDE_SLOT
 from .._common.model.attention_chunks import attend_in_chunks
-from .._common.model.limits import Attend, Span, even_spans, spans
+from .._common.model.limits import Attend, Span, spans
 from ..host import blocks, kernels
-from ..ladder.parts import ATTENTION
-from ..planning.cuts import Cuts
+from ..ladder.parts import ATTENTION, Projection
+from ..planning.cuts import Cuts, Group
 from ..planning.hindrances import Hindrance as H
 from ..planning.hindrances import in_force
 from ..state import count_call
@@ -52,54 +52,50 @@ def attend(
         def kernel(q: Tensor, k: Tensor, v: Tensor, _heads: int) -> Tensor:
             return host.attention.attend(attn, q, k, v, options)
 
-        def group(first: int, last: int) -> Tensor:
+        def project(onto: Projection, span: Span) -> Sequence[Tensor]:
+            return onto(kept.pop() if kept else inputs.at(span))
+
+        edges = pairwise(accumulate(map(sum, cuts.groups), initial=0))
+        for calls, (first, last) in zip(cuts.groups, edges, strict=True):
             thirds = (0, attn.heads, 2 * attn.heads)
-            onto = qkv.onto([((third + first) * attn.head_dim, (third + last) * attn.head_dim) for third in thirds])
-            shape = last - first, attn.head_dim
-            return attend_group(
-                x, shape, cuts, lambda span: onto(kept.pop() if kept else inputs.at(span)), rotate_, kernel
-            )
-
-        for first, last in pairwise(accumulate(cuts.groups, initial=0)):
-            finished.put(group(first, last))
-    count_call(setup.state, len(x), sum(cuts.kernel_calls(len(x), size) for size in cuts.groups))
+            outputs = [((third + first) * attn.head_dim, (third + last) * attn.head_dim) for third in thirds]
+            pending = projected(x, calls, attn.head_dim, cuts, partial(project, qkv.onto(outputs)))
+            while pending:
+                finished.put(answer(pending.pop(0), cuts, rotate_, kernel))
+    count_call(setup.state, len(x), cuts.kernel_calls(len(x)))
 
 
-def attend_group(
-    x: Tensor,
-    shape: tuple[int, int],
-    cuts: Cuts,
-    project: Callable[[Span], Sequence[Tensor]],
-    rotate_: Callable[[Tensor, Tensor, Span], None],
-    kernel: Attend,
-) -> Tensor:
-    """The attention output `[rows, heads × head_dim]` of one group, whose `shape` is (heads, head_dim).
+def projected(
+    x: Tensor, calls: Group, head_dim: int, cuts: Cuts, project: Callable[[Span], Sequence[Tensor]]
+) -> list[Sequence[Tensor]]:
+    """The q, k and v `[rows, heads, head_dim]` of each call of a group. `project` gives the group's for some rows."""
 
-    `project` gives the group's q, k and v for a span of rows.
-    """
+    def by_call(span: Span) -> Iterator[Sequence[Tensor]]:
+        """Each tensor is `[thirds, rows, heads, head_dim]`, with one of q, k and v, or with all three."""
+        parts = (part.unflatten(1, (-1, sum(calls), head_dim)).transpose(0, 1) for part in project(span))
+        return zip(*(part.split(calls, dim=2) for part in parts), strict=True)
+
+    def fill(start: int, stop: int) -> None:
+        for buffer, parts in zip(buffers, by_call((start, stop)), strict=True):
+            for target, part in zip(buffer[:, start:stop].chunk(len(parts)), parts, strict=True):
+                target.copy_(part)
+
     chunks = cuts.qkv_chunks(len(x))
     if len(chunks) == 1:
-        q, k, v = (part.view(1, len(x), *shape) for part in project(chunks[0]))
-    else:
-        # These are three buffers, so that k and v can be freed alone, and so that the stride is only this group's.
-        q, k, v = (x.new_empty(1, len(x), *shape) for _ in range(3))
-        for start, stop in chunks:
-            _fill([buffer[0, start:stop].flatten(1) for buffer in (q, k, v)], project((start, stop)))
-    for start, stop in spans(len(x), cuts.rotated_rows):
+        return [[third for part in parts for third in part] for parts in by_call(chunks[0])]
+    # Each call has a buffer of its own, which is freed as soon as it is answered.
+    buffers = [x.new_empty(3, len(x), heads, head_dim) for heads in calls]
+    for chunk in chunks:
+        fill(*chunk)
+    return [list(buffer) for buffer in buffers]
+
+
+def answer(
+    qkv: Sequence[Tensor], cuts: Cuts, rotate_: Callable[[Tensor, Tensor, Span], None], kernel: Attend
+) -> Tensor:
+    """The attention output `[rows, heads × head_dim]` of one call."""
+    q, k, v = (part[None] for part in qkv)
+    for start, stop in spans(q.shape[1], cuts.rotated_rows):
         rotate_(q[:, start:stop], k[:, start:stop], (start, stop))
-
-    def answer(first: int, last: int) -> Tensor:
-        queries, keys, values = (part[:, :, first:last].transpose(1, 2) for part in (q, k, v))
-        return attend_in_chunks(kernel, queries, keys, values, cuts.heads, cuts.queries)[0]
-
-    if len(chunks) == 1 or shape[0] <= cuts.heads:
-        return answer(0, shape[0])
-    for first, last in even_spans(shape[0], cuts.heads):
-        # These queries are dead once answered, so the answer takes their place.
-        q[0, :, first:last].flatten(1).copy_(answer(first, last))
-    return q[0].flatten(1)
-
-
-def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    return attend_in_chunks(kernel, q, k, v, q.shape[1], cuts.queries)[0]

@@ -8,9 +8,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
-from .._common import host
 from .._common.model.limits import spans
 from ..host import adapters
 from ..host.modules import shadowed, without_hooks
@@ -62,10 +59,7 @@ def _attend(setup: BlockSetup, attn: Any, forward: Any, *args: Any, **kwargs: An
         return forward(*args, **kwargs)
     setup.findings.hindrances |= H.THEIR_BLOCK
     setup.state["streamed_blocks"] += 1
-    return _attention_output(setup, attn, args[0], kwargs["rope_freqs"], kwargs["transformer_options"])
-
-
-def _attention_output(setup: BlockSetup, attn: Any, x: Tensor, rope: Tensor, options: host.Options) -> Tensor:
+    x, rope, options = args[0], kwargs["rope_freqs"], kwargs["transformer_options"]
     finished = setup.finished_heads(x, attn)
     try:
         attend(setup, attn, LazyRows(x, lambda span: x[span[0] : span[1]]), rope, options, finished)

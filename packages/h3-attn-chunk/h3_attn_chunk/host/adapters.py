@@ -45,11 +45,15 @@ def _onto_outputs(adapter: Any, spans: Spans) -> Any:
     return sliced
 
 
-def _for_many_calls(adapter: Any, dtype: torch.dtype) -> Any:
-    """The host's LoHa multiplies its factors out to a whole weight in each call. Its copy here does so once."""
+def is_plain_loha(adapter: Any) -> bool:
     from comfy.weight_adapter import LoHaAdapter
 
-    if type(adapter) is not LoHaAdapter or adapter.weights[5] is not None:  # the sixth is a convolution's factor
+    return type(adapter) is LoHaAdapter and adapter.weights[5] is None  # the sixth is a convolution's factor
+
+
+def _for_many_calls(adapter: Any, dtype: torch.dtype) -> Any:
+    """The host's LoHa multiplies its factors out to a whole weight in each call. Its copy here does so once."""
+    if not is_plain_loha(adapter):
         return adapter
     first_up, first_down, alpha, second_up, second_down = adapter.weights[:5]
     weight = (first_up.to(dtype) @ first_down.to(dtype)).mul_(second_up.to(dtype) @ second_down.to(dtype))

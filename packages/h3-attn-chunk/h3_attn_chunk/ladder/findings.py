@@ -49,12 +49,12 @@ class Findings:
         self.spared.setdefault((part, why), set()).update(() if index is None else [index])
 
     def note_sampled(self, code: str, fault: str | None) -> None:
-        """Code that has kept our sample would now give a wrong clip, whether it is cut or not."""
+        """Code that builds on our sample would now give a wrong clip, whether it is cut or not."""
         self.sampled.add(code)
         if fault == KEEPS:
             raise RuntimeError(
-                f"This clip fits only if another pack's code is given it in parts ({code}). But that code {KEEPS}, so "
-                "it needs the whole clip. Make the clip shorter or smaller, or remove that pack's node."
+                f"This clip is too large unless another pack's code is given it in parts ({code}). But that code "
+                f"{KEEPS}, so it needs the whole clip. Make the clip shorter or smaller, or remove that pack's node."
             )
 
     def note_attention(self, block: Any, index: int | None) -> str | None:

@@ -20,7 +20,7 @@ from ..tuning import CHECK_ROWS
 from . import obstacles, sample_checks
 from .findings import Findings
 
-Projection = Callable[[Tensor], Sequence[Tensor]]  # from rows to their q, k and v
+Projection = Callable[[Tensor], Sequence[Tensor]]  # from rows to their q, k and v: apart, or side by side in one
 
 
 @dataclass(frozen=True)
@@ -200,13 +200,14 @@ class _WeightCasts:
 
 
 def _sliced(cast: Any, forwards: Sequence[Any], dtype: torch.dtype, spans: Sequence[Span]) -> Projection:
-    linears, widths = weights.onto_outputs(cast, spans), [stop - start for start, stop in spans]
-    if len(linears) > 1 and not forwards:
+    linears = weights.onto_outputs(cast, spans)
+    if not forwards:
         return lambda x: [linear(x) for linear in linears]
     joined = linears[0] if len(linears) == 1 else lambda x: torch.cat([linear(x) for linear in linears], dim=1)
     adapted = adapters.around(joined, forwards, dtype, spans)
-    return lambda x: adapted(x).split(widths, dim=1)
+    return lambda x: [adapted(x)]
 
 
 def _columns(outputs: Tensor, spans: Sequence[Span]) -> list[Tensor]:
-    return [outputs[:, start:stop] for start, stop in spans]
+    is_all = sum(stop - start for start, stop in spans) == outputs.shape[1]
+    return [outputs] if is_all else [outputs[:, start:stop] for start, stop in spans]

@@ -22,7 +22,7 @@ from ..host import adapters, slicing
 from ..host.modules import RowWise
 from ..tuning import CHECK_ROWS, NOISE_MARGIN_DB, ROUNDING_DB
 
-REFUSES, KEEPS = "fails on a sample", "keeps something from one call to the next"
+REFUSES, KEEPS = "fails on a sample", "builds each result on its last call"
 NOT_BY_ROWS, NOT_BY_HEADS = "does not work row by row", "does not work head by head"
 # A part of a sample is always the same. Its neighbours are absent, or are drawn from this seed and are as loud.
 _ALONE, _QUIET, _LOUD = 0, 1, 4
@@ -126,7 +126,7 @@ def _dependence(
 
     together = answer(first, watched)
     del first
-    if followed.are_kept():
+    if followed.are_kept() and _is_swayed(together, lambda change: answer(change(sample(_QUIET)), call), quantised):
         return KEEPS
     # With equal shapes the same kernels run, so here even the weakest mixing shows, unless the kernel's noise hides it.
     among_others = answer(sample(_LOUD), call)
@@ -135,6 +135,13 @@ def _dependence(
         if mixing < noise - NOISE_MARGIN_DB or not agree(together, among_others, quantised):
             return fault
     return None if agree(together, answer(sample(_ALONE), call), quantised) else fault
+
+
+def _is_swayed(first: Tensor, answer: Callable[[RowWise], Tensor], quantised: bool) -> bool:
+    """Whether what the code has kept shows in its results. It may only have noted the sample, as for a preview."""
+    other, again = answer(lambda sample: sample.neg_()), answer(lambda sample: sample)
+    is_reused = bool(first.any()) and torch.equal(first, other)
+    return is_reused or not agree(first, again, quantised)
 
 
 class _NoRowPicks(TorchFunctionMode):

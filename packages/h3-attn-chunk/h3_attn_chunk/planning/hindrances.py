@@ -10,7 +10,7 @@ from .._common.host.layouts import W4A8, kitchen_is_eager, layout_name
 from .._common.host.model import uncompiled
 from .._common.memory.sizes import Sizes
 from .._common.model.attention import owner
-from ..host import kernels, modules, slicing, weights
+from ..host import adapters, kernels, modules, slicing, weights
 
 
 class Hindrance(Flag):
@@ -33,6 +33,7 @@ class Hindrance(Flag):
     WRAPPED = auto()  # code that we do not know runs on chunks
     UNSLICED_QKV = auto()  # the q, k and v of all heads exist at once
     QUANTISED = auto()  # so a slice of a weight is a copy
+    LOHA = auto()  # the adapters that are not LoRAs are the host's LoHa, which we slice and multiply out ahead
     DECODED = auto()  # we decode W4A8 weights, a little at a time
     COPIED_WEIGHTS = auto()  # weights are copied out of the buffer that they arrive in
     MERGED_WEIGHTS = auto()  # the host merges a LoRA into each weight as it casts it
@@ -62,7 +63,7 @@ _OF_PATCHED = {
 def in_force(s: Sizes, found: Hindrance, cuts_theirs: bool) -> Hindrance:
     """`found`, with the patches that `s` shows, and with what other packs' code then comes to."""
     follow = {
-        H.UNSLICED_QKV: "qkv_proj" in s.bypassed and not s.plain_bypass,
+        H.UNSLICED_QKV: "qkv_proj" in s.bypassed and not s.plain_bypass and H.LOHA not in found,
         H.WHOLE_ATTENTION: s.own_attention,
         H.THEIR_BLOCK: s.own_block or s.control,
         H.COPIED_WEIGHTS: s.control and not s.on_cpu,  # the host prefetches only its own blocks
@@ -80,6 +81,8 @@ def foreseen(model: Any, model_options: dict[str, Any]) -> Hindrance:
         replaced = any(patches.replaced_on_class(module, method) for method in weights.FORWARDS)
         if replaced or modules.hooks_of(module) or f"diffusion_model.{path}.forward" in model.object_patches:
             patched.add(name)
+    bypassing, unknown = patches.bypass_adapters(model)
+    others = [each.adapter for each in bypassing if each.rank is None]
     found = _those_that_apply(
         {
             H.THEIR_OVERRIDE: kernels.their_override(
@@ -87,6 +90,7 @@ def foreseen(model: Any, model_options: dict[str, Any]) -> Hindrance:
             ),
             H.THEIR_KERNEL: replaced_attention(),
             H.WHOLE_ENDS: patches.foreign_methods(model, "_forward"),
+            H.LOHA: others and not unknown and all(map(adapters.is_plain_loha, others)),
         }
     )
     for name in patched & _OF_PATCHED.keys():

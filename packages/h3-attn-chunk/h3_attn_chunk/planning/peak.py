@@ -12,7 +12,7 @@ from .._common.memory.tuning import MERGING_COPIES
 from .._common.model.kernels import FP32
 from ..host.slicing import DECODED_AT_ONCE
 from ..settings import ULTRA
-from ..tuning import CHECK_ROWS
+from ..tuning import BLOCK_CHECK_BYTES, CHECK_ROWS
 from .cuts import Cuts, Grade, cut
 from .hindrances import Hindrance as H
 from .hindrances import in_force
@@ -60,7 +60,7 @@ class _BlockPhases:
         mlp_rows = self._rows(self.cuts.mlp_rows, H.WHOLE_MLP)
         mlp = self._mlp(mlp_rows)
         attention = max(self._casting(3 * s.inner), *self._groups(), self._projecting_out())
-        phases = [mlp, attention]
+        phases = [mlp, attention, BLOCK_CHECK_BYTES * s.head_dim * (2 + (s.itemsize < FP32))]
         if self.offloads:  # the output projection and the MLP take turns, while the next chunk of heads arrives
             phases.append(self._held(s.inner) + mlp_rows * s.inner * s.itemsize + mlp)
         if s.bypassed:  # their check on a sample, compared in float64, is the peak only of a very short clip
@@ -80,36 +80,41 @@ class _BlockPhases:
         sliced = len(cuts.groups) > 1 and not self.hindrances & (H.UNSLICED_QKV | H.WHOLE_KERNEL)
         normed, kept_input = rows * s.hidden * s.itemsize, s.width_bytes * cuts.keeps_input(s.rows)
         phases, finished = [], 0
-        for number, group in enumerate(cuts.groups, start=1):
-            projected = replace(s.cast_ahead(), heads=group) if sliced else s.cast_ahead()
-            # On all rows the projection's output is the group's q, k and v. Chunks are copied into those.
-            qkv, buffers = 3 * group * head, 3 * group * head * (rows < s.rows)
-            output = stock.module_bytes(projected, rows, "qkv_proj")
-            projecting = buffers + max(stock.norm_bytes(s, rows), normed + output)
-            rotating = stock.rope_bytes(s, self._rows(cuts.rotated_rows), group * s.head_dim)
-            called = -(-group // -(-group // cuts.heads))  # calls are all of about one size
-            attending = stock.attention_bytes(s, called, self._rows(cuts.queries))
-            if cuts.kernel_calls(s.rows, group) > 1:  # their answers are gathered, in the buffer of q if there is one
-                attending += head * (called * (cuts.queries < s.rows) if buffers else group)
-            if H.WHOLE_KERNEL in self.hindrances:  # another pack's kernel may well copy one of its inputs
-                attending = max(attending, 2 * group * head)
+        for number, calls in enumerate(cuts.groups, start=1):
+            group = sum(calls)
+            projected = replace(self._ready, heads=group) if sliced else self._ready
             slice_copy = 3 * projected.inner * s.hidden * (sliced and H.QUANTISED in self.hindrances)
-            working = max(projecting, kept_input * (number < len(cuts.groups)) + qkv + max(rotating, attending))
-            phases.append(finished * head + self._held(3 * s.inner) + slice_copy + working)
-            finished = group if self.offloads else finished + group
+            held, kept = self._held(3 * s.inner) + slice_copy, kept_input * (number < len(cuts.groups))
+            # On all rows the projection's output is the group's q, k and v. Chunks are copied into each call's own.
+            qkv, copied = 3 * group * head, rows < s.rows
+            projecting = max(stock.norm_bytes(s, rows), normed + stock.module_bytes(projected, rows, "qkv_proj"))
+            phases.append(held + finished * head + qkv * copied + projecting)
+            for heads in calls:
+                phases.append(held + finished * head + kept + qkv + self._calling(heads))
+                qkv -= 3 * heads * head * copied
+                finished = heads if self.offloads else finished + heads
         return phases
+
+    def _calling(self, heads: int) -> float:
+        """The rotation and the attention of so many heads, beside their q, k and v."""
+        s, cuts = self.s, self.cuts
+        output = heads * s.rows * s.head_dim * s.itemsize
+        rotating = stock.rope_bytes(s, self._rows(cuts.rotated_rows), heads * s.head_dim)
+        attending = stock.attention_bytes(s, heads, self._rows(cuts.queries)) + output * (cuts.queries < s.rows)
+        # Another pack's kernel may well copy one of its inputs.
+        return max(rotating, attending, 2 * output * (H.WHOLE_KERNEL in self.hindrances))
 
     def _projecting_out(self) -> float:
         s, rows = self.s, self._rows(self.cuts.edge_rows, H.WHOLE_PROJECTIONS)
         chunk = rows * s.inner * s.itemsize
         heads = chunk if self.offloads else s.rows * s.inner * s.itemsize
-        joined = chunk * (self.offloads or len(self.cuts.groups) > 1)
-        projecting = self._held(s.inner) + joined + stock.module_bytes(s.cast_ahead(), rows, "out_proj")
+        joined = chunk * (self.offloads or sum(map(len, self.cuts.groups)) > 1)
+        projecting = self._held(s.inner) + joined + stock.module_bytes(self._ready, rows, "out_proj")
         return heads + max(self._casting(s.inner), projecting)
 
     def _mlp(self, rows: int) -> float:
         s = self.s
-        working = max(stock.norm_bytes(s, rows), rows * s.hidden * s.itemsize + stock.mlp_bytes(s.cast_ahead(), rows))
+        working = max(stock.norm_bytes(s, rows), rows * s.hidden * s.itemsize + stock.mlp_bytes(self._ready, rows))
         casting = max(self._casting(2 * s.ffn), self._held(2 * s.ffn) + self._casting(s.ffn))
         return max(casting, self._held(3 * s.ffn) + working)
 
@@ -132,9 +137,18 @@ class _BlockPhases:
 
     def _casting(self, width: int) -> float:
         values, unpacking = width * self.s.hidden, self.s.weights.unpacking
-        if H.DECODED in self.hindrances:  # a piece at a time, whose own int8 codes come on top
-            values, unpacking = min(values, DECODED_AT_ONCE), unpacking + 1
-        return self._held(width) + values * unpacking + self._merging
+        if H.DECODED in self.hindrances:  # a piece at a time, whose own packed and int8 codes come on top
+            values, unpacking = min(values, DECODED_AT_ONCE), unpacking + 2
+        building = width * self.s.hidden * self.s.itemsize * (H.LOHA in self.hindrances)  # the second of two products
+        return self._held(width) + max(values * unpacking, building) + self._merging
+
+    @property
+    def _ready(self) -> Sizes:
+        """For projections that have what `_held` counts. A LoHa is then as cheap as a LoRA."""
+        whole = self.hindrances & (H.WHOLE_PROJECTIONS | H.WHOLE_MLP | H.WRAPPED)
+        return replace(
+            self.s.cast_ahead(), plain_bypass=self.s.plain_bypass or (H.LOHA in self.hindrances and not whole)
+        )
 
     @property
     def _merging(self) -> int:

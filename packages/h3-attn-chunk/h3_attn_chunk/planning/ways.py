@@ -85,7 +85,7 @@ def _extra_traffic(s: Sizes, grade: Grade, found: H) -> int:
     chunked, more_groups = cuts.qkv_rows < s.rows, len(cuts.groups) - 1
     # Each further group has its input quantised again. Unless that is kept, it is normalised, scaled and shifted too.
     inputs = more_groups * (8 if chunked else 2) * s.width_bytes
-    # Chunks are copied into q, k and v, the answers of several calls into one tensor, and the groups side by side.
-    copies = 3 * chunked + (cuts.kernel_calls(s.rows, cuts.groups[0]) > 1) + bool(more_groups)
+    # Chunks are copied into q, k and v, and the answers of several calls side by side.
+    copies = 3 * chunked + (cuts.kernel_calls(s.rows) > 1)
     copies += tuning.BUS_SLOWNESS * (grade.mode == ULTRA)
     return inputs + 2 * copies * all_heads

@@ -13,7 +13,7 @@ from .._common.memory.sizes import UNKNOWN, Sizes
 from .._common.memory.tuning import ALLOWANCE
 from .._common.model.detect import compute_dtype
 from .._common.node.report import Reporter
-from .._common.run.declarations import STOCK, Plan
+from .._common.run.declarations import STOCK, Plan, declared
 from .._common.run.patch import Run
 from ..chunked.block_check import Changes
 from ..chunked.heads import PinnedPages
@@ -54,6 +54,10 @@ class ChunkedRun:
         self.peak_measured = False
         # The plan's figure includes what other packs hold, so ours only tells how that has changed since.
         self._planned_peak = self.peak_at(self.grade, self.sizes)
+        if self.grade.cuts_theirs and not any(
+            p.get("memory_limit_bytes") for p in declared(run.model_options).values()
+        ):
+            self._spare_theirs()
 
     def setup(self, index: int | None, rows: int) -> BlockSetup:
         return BlockSetup(replace(self.sizes, rows=rows), self.grade, self.findings, self.state, self.pages, index)
@@ -109,6 +113,14 @@ class ChunkedRun:
             "pauses_compile": self.grade.chunks_blocks and self.compiled,
         }
         self.state.update(values | more)  # type: ignore[typeddict-item]
+
+    def _spare_theirs(self) -> None:
+        """Where only the plan's allowance and margin speak against leaving other packs' code whole, that is tried."""
+        offered = ways.grades(self.settings, self.sizes, self.findings.hindrances)
+        whole = {grade: peak for grade, peak in offered.items() if not grade.cuts_theirs}
+        if whole and min(whole.values()) <= self.plan["free_bytes"] + self.plan["margin_bytes"]:
+            self.grade = min(whole, key=whole.__getitem__)
+            self.mode_reason = f"{self.settings.mode}: memory is tight, but another pack's code is tried whole first"
 
     def _go_leaner(self, cuts_theirs: bool) -> bool:
         settings = self.settings

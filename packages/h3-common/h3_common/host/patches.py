@@ -22,6 +22,7 @@ class Adapter(NamedTuple):
     """A bypass adapter, which runs beside a projection."""
 
     module: Any
+    adapter: Any
     rank: int | None  # None unless it is a LoRA
     exact: bool  # whether it is the host's own LoRA, whose allocations are known
     weight_bytes: int
@@ -60,7 +61,7 @@ def bypass_adapters(model: Any) -> tuple[list[Adapter], list[str]]:
                 ]
                 rank = len(hook.adapter.weights[1]) if isinstance(hook.adapter, LoRAAdapter) else None
                 exact = type(hook.adapter) is LoRAAdapter
-                adapters.append(Adapter(hook.module, rank, exact, sum(weight.nbytes for weight in weights)))
+                adapters.append(Adapter(hook.module, hook.adapter, rank, exact, sum(each.nbytes for each in weights)))
     return adapters, unknown
 
 

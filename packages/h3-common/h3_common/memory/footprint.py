@@ -55,7 +55,8 @@ def modulated_bytes(s: Sizes, block: float) -> float:
 def ending_bytes(s: Sizes, chunk: int) -> float:
     """The final layer, in fp32 on `chunk` rows of each stream at a time, and its output on the way back to a latent."""
     rows, outputs = min(s.video, chunk) + min(s.audio, chunk), (s.video * s.patch + s.audio * s.audio_patch) * FP32
-    return max(outputs + max(norm_bytes(s, rows), 2 * rows * s.hidden * FP32), 3 * outputs)
+    converted = outputs * s.itemsize // FP32 * (s.itemsize < FP32)
+    return max(outputs + max(norm_bytes(s, rows), 2 * rows * s.hidden * FP32), 3 * outputs + converted)
 
 
 def whole_block_bytes(s: Sizes, rows: int, attention: float) -> float:
