@@ -11,8 +11,8 @@ from h3_kit.workflows.usual import Graph, node
 
 
 def in_two_passes(resumable):
-    """With H3 Cache, and a sampler that adds noise."""
-    prompt = Graph(steps=12, sampler="er_sde", packs=("h3-cache",), resumable=resumable).prompt()
+    """With the planner's policy, H3 Cache, and a sampler that adds noise."""
+    prompt = Graph(steps=12, sampler="er_sde", packs=("h3-residency", "h3-cache"), resumable=resumable).prompt()
     prompt["refining"] = node("BasicScheduler", **prompt["sigmas"]["inputs"] | {"steps": 4, "denoise": 0.3})
     second = {"sigmas": ["refining", 0], "latent_image": ["sample", 0]}
     prompt["refine"] = node("SamplerCustomAdvanced", **prompt["sample"]["inputs"] | second)

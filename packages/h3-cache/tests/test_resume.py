@@ -7,6 +7,7 @@ import shutil
 import stat
 import time
 import uuid
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from h3_kit import foreign, host, miniature, summaries, weights
+from h3_kit import foreign, foreign_caches, host, miniature, summaries, weights
 from h3_kit.resuming import resuming
 from h3_kit.sampling import Shape, blocks_run, keyframes, references, sample, sample_counted
 from h3_kit.survival import JOBS, SHORT, Survives
@@ -35,29 +36,37 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "__h3_resume"
 
 
-def stopped(model, job, evaluations):
-    """Fail in the first block that runs after the work of that many evaluations."""
-    blocks, ran = model.model.diffusion_model.blocks, itertools.count()
+@contextmanager
+def failing(model, error, evaluations, blocks=slice(None)):
+    """Fail once, in the first of those blocks that runs after they have done the work of that many evaluations."""
+    blocks, ran = model.model.diffusion_model.blocks[blocks], itertools.count()
 
     def strike(*_):
         if next(ran) == evaluations * len(blocks):
-            raise Stop
+            raise error
 
-    hooks = [block.adaln_proj.register_forward_pre_hook(strike) for block in blocks]
-    try:
-        with pytest.raises(Stop):
-            sample(model, job)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.adaln_proj.register_forward_pre_hook(strike))
+        yield ran
+
+
+def stopped(model, job, evaluations):
+    with failing(model, Stop, evaluations), pytest.raises(Stop):
+        sample(model, job)
+
+
+@pytest.fixture
+def tiny():
+    return weights.random_model(weights.SMALL, blocks=2)
 
 
 def call_files(folder):
     return sorted(folder.glob("*.[0-9]*.safetensors"), key=lambda path: int(path.suffixes[0][1:]))
 
 
-def assert_resumes(base, job, stop, job_name="job"):
-    clip, whole = sample_counted(base, job)
+def assert_resumes(base, job, stop, job_name="job", undisturbed=None):
+    clip, whole = undisturbed or sample_counted(base, job)
     stopped(resuming(base, job_name), job, stop)
     for expected in (whole - stop, 0):
         again, evaluations = sample_counted(resuming(base, job_name), job)
@@ -76,15 +85,15 @@ def test_every_sampler_resumes_to_the_bit():
 
     tiny, job = weights.random_model(weights.SMALL, blocks=1), replace(JOB, steps=4, shape=Shape(1, 2, 2, 2))
     resumed = []
-    for name in sorted(set(SAMPLER_NAMES) - {"dpm_adaptive"}):  # That one takes hundreds of calls on random weights.
+    for name in sorted(set(SAMPLER_NAMES) - {"dpm_adaptive"}):  # which has a test of its own
         each = replace(job, sampler=name)
         with summaries.collected():
             try:
-                finite = all(stream.isfinite().all() for stream in sample(tiny, each))
+                clip, whole = sample_counted(tiny, each)
             except IndexError:  # It cannot sample H3 at all.
-                finite = False
-        if finite:
-            assert_resumes(tiny, each, 2, name)
+                continue
+        if all(stream.isfinite().all() for stream in clip):
+            assert_resumes(tiny, each, 2, name, (clip, whole))
             resumed.append(name)
     assert len(resumed) > 35
 
@@ -164,22 +173,49 @@ def test_beside_other_packs_the_clip_is_the_undisturbed_one(model, name):
     assert (again.equals(clip), evaluations) == (True, 0)
 
 
+def with_a_counting_forward(model):
+    """Repeats the previous answer in every other call, from the network's own forward."""
+    clone, net, answers = model.clone(), model.model.diffusion_model, []
+
+    def caching(*args, **kwargs):
+        answers.append(answers[-1] if len(answers) % 2 else type(net)._forward(net, *args, **kwargs))
+        return [stream.clone() for stream in answers[-1]]
+
+    clone.add_object_patch("diffusion_model._forward", caching)
+    return clone
+
+
+@pytest.mark.parametrize("cached", [lambda model: foreign_caches.first_block_cache(model, 3), with_a_counting_forward])
+def test_another_packs_cache_inside_the_model_sees_every_step(tiny, folder, shown, cached):
+    clip = sample(cached(tiny), JOB)
+    stopped(resuming(cached(tiny)), JOB, 2)
+    assert sample(resuming(cached(tiny)), JOB).equals(clip)
+    assert "No step is kept, because another node works inside the model" in shown[-1]
+    assert not list(folder.iterdir())
+
+
+def test_the_hosts_skip_layer_guidance_resumes(tiny):
+    from comfy_extras.nodes_slg import SkipLayerGuidanceDiT
+
+    guided = SkipLayerGuidanceDiT.execute(tiny, 1.0, 0.0, 1.0, "1").result[0]
+    assert_resumes(guided, JOB, 3)
+
+
+def test_an_adaptive_sampler_resumes_to_the_bit(tiny):
+    from comfy.samplers import ksampler
+
+    sampler = ksampler("dpm_adaptive", {"rtol": 2.0, "atol": 2.0})  # At its defaults it takes hundreds of calls.
+    assert_resumes(tiny, replace(JOB, sampler=sampler, shape=Shape(1, 2, 2, 2)), 4)
+
+
 def test_the_block_cache_computes_again_only_what_a_later_skip_uses(model):
     with summaries.collected_facts() as facts:
         clip = sample(BLOCK_CACHE(model), TWELVE)
     first, *_, last = facts[-1]["skipped_steps"]
+    base = BLOCK_CACHE(model)
     for step, repeated in ((first, 2), (first + 1, 1), (last + 1, 0)):
-        failing = []
-
-        def block(args, extra, failing=failing):
-            if failing:
-                raise failing.pop()
-            return extra["original_block"](args)
-
-        base = BLOCK_CACHE(model)
-        base.set_model_patch_replace(block, "dit", "double_block", 0)
-        with pytest.raises(Stop):
-            sample(resuming(base, step), TWELVE, lambda done, s=step, f=failing: done + 2 == s and f.append(Stop))
+        with failing(model, Stop, step - 1, blocks=slice(1)), pytest.raises(Stop):
+            sample(resuming(base, step), TWELVE)
         with blocks_run(model) as ran:
             assert sample(resuming(base, step), TWELVE).equals(clip)
         assert ran.count(0) == TWELVE.steps - step + 1 + repeated, step
@@ -402,17 +438,10 @@ def test_only_the_owner_can_read_the_folder(model, folder):
 
 
 def test_a_call_that_runs_out_of_memory_is_kept_once(model):
-    calls = itertools.count()
-
-    def block(args, extra):
-        if next(calls) == 2:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-        return extra["original_block"](args)
-
     base, job = FIT(model), replace(JOB, steps=4)
-    base.set_model_patch_replace(block, "dit", "double_block", 1)
-    clip = sample(resuming(base), job)
-    again, evaluations = sample_counted(resuming(base), job)
+    with failing(model, torch.OutOfMemoryError("CUDA out of memory."), 2, blocks=slice(1, 2)) as calls:
+        clip = sample(resuming(base), job)
+        again, evaluations = sample_counted(resuming(base), job)
     assert (next(calls), again.equals(clip), evaluations) == (5, True, 0)
 
 

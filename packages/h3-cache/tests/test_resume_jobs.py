@@ -65,7 +65,7 @@ class Session:
 
         self.files._first_seen.clear()
         self.files.of_code.cache_clear()
-        self.files._STARTED = self.files.time.time()
+        self.files.start.note()
         arguments = {"ram": 0, "ram_inactive": 0}
         self.executor = execution.PromptExecutor(host.prompt_server(), execution.CacheType[cache], arguments)
 
@@ -198,6 +198,33 @@ def test_steps_of_code_that_was_updated_on_disk_only_are_not_taken_for_the_new_c
     os.utime(session.base / "a_pack.py", (session.files.time.time(),) * 2)  # The file system's own clock is coarse.
     assert "was updated while it was running" in session.run(graph(), restart=False).said
     assert session.run(graph()).reused[-1] == 0
+
+
+def test_an_updated_pack_counts_though_it_has_no_node(session):
+    (pack := session.base / "patcher").mkdir()
+    (pack / "__init__.py").write_text("NODE_CLASS_MAPPINGS = {}")
+    for name in ("again", "and again"):
+        (pack / name).symlink_to(pack)
+    host.load_nodes(pack)
+    assert [session.run(graph()).reused[-1] for _ in range(2)] == [0, STEPS]
+    (pack / "__init__.py").write_text("NODE_CLASS_MAPPINGS, VERSION = {}, 2")
+    assert session.run(graph()).reused[-1] == 0
+
+
+def test_a_kernel_counts_in_the_version_that_was_loaded(session, monkeypatch):
+    session.restart()
+    monkeypatch.setattr(session.files, "package_version", lambda name: "updated while ComfyUI runs")
+    session.run(graph(), restart=False)
+    assert session.run(graph()).reused[-1] == 0
+
+
+def test_a_file_counts_in_a_folder_that_a_pack_has_added(session, monkeypatch):
+    import folder_paths
+
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "theirs", ([str(session.base)], set()))
+    for content in ("first", "second"):
+        (session.base / "adapter.safetensors").write_text(content)
+        assert session.run(graph(theirs={"text": "adapter.safetensors"})).reused[-1] == 0
 
 
 def test_a_new_picture_needs_no_restart_to_be_kept_for_good(session):

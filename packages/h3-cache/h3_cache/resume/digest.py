@@ -23,6 +23,8 @@ def _parts(value: Any) -> Iterator[Any]:
         yield value.detach().cpu().contiguous().as_strided([value.numel()], [1]).view(torch.uint8).numpy()
     elif isinstance(value, Mapping):
         yield from _parts(sorted(value.items(), key=lambda item: str(item[0])))
+    elif isinstance(value, frozenset):  # whose order differs from one process to the next
+        yield from (b"set", *_parts(sorted(map(digest, value))))
     elif isinstance(value, list | tuple):
         yield f"[{len(value)}:".encode()
         for each in value:

@@ -10,13 +10,15 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._common.host.installed import package_version
 from . import host
 from .digest import digest
 
-_STARTED = time.time()
+_KERNELS = ("comfy_kitchen", "comfy_aimdo", "sageattention", "sageattn3", "flash_attn", "xformers")
 _PIECES, _PIECE_BYTES = 32, 4096  # read from each file. All of a checkpoint would take longer than a step.
 _LONGEST_NAME = 1024
 _NO_CODE = ("__pycache__", "node_modules", "site-packages")
@@ -34,12 +36,24 @@ class Identity(NamedTuple):
     changed: bool  # while ComfyUI was running, so that it may hold an earlier version
 
 
+@dataclass
+class _Start:
+    time: float = 0.0
+    kernels: tuple[str, ...] = ()  # their versions. These are read from disk, which tells the truth only at the start.
+
+    def note(self) -> None:
+        self.time, self.kernels = time.time(), tuple(map(package_version, _KERNELS))
+
+
+start = _Start()
 _first_seen: dict[str, list[Stamp]] = {}  # by the name in a prompt
 
 
 def watch_files() -> None:
     """Note the files of every prompt that is queued, since one without H3 Resume may load what a later one uses."""
     host.on_each_prompt(_note)
+    start.note()
+    host.once_started(start.note)  # Some packs write their own code as they load, which is no update.
 
 
 def of_node(node: host.Node) -> list[Identity]:
@@ -55,15 +69,27 @@ def of_node(node: host.Node) -> list[Identity]:
 @functools.cache  # What has been imported stays as it is, whatever happens to its files later.
 def of_code(source: Path) -> Identity:
     """A Python file, or all those in a folder."""
-    files = [source] if source.is_file() else sorted(_python_files(source))
-    texts = [(path.relative_to(source).as_posix(), path.read_bytes()) for path in files]
-    return Identity(digest(texts), any(_STARTED < path.stat().st_mtime <= time.time() for path in files))
+    texts, changed = [], False
+    for path in [source] if source.is_file() else sorted(_python_files(source)):
+        with suppress(OSError):  # Then ComfyUI could not read it either.
+            texts.append(digest(path.relative_to(source).as_posix(), path.read_bytes()))
+            changed |= start.time < path.stat().st_mtime <= time.time()
+    return Identity(digest(texts), changed)
 
 
 def _python_files(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".") and name not in _NO_CODE]
+        folders[:] = [name for name in folders if _may_hold_code(Path(parent, name))]
         yield from filter(Path.is_file, (Path(parent, name) for name in names if name.endswith(".py")))
+
+
+def _may_hold_code(folder: Path) -> bool:
+    if folder.name.startswith(".") or folder.name in _NO_CODE:
+        return False
+    # A link may lead back to a folder that the walk has come through.
+    return not folder.is_symlink() or not any(
+        above.resolve().is_relative_to(os.path.realpath(folder)) for above in folder.parents
+    )
 
 
 def _note(prompt: Any) -> None:

@@ -1,6 +1,7 @@
 """What H3 Resume asks of ComfyUI: the graph that is running, its cache signature, and where files and code lie."""
 
 import asyncio
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -10,12 +11,18 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from .._common.host.patches import slot_replacements
 from .._common.host.server import prompt_server
+from .._common.model.attention import owner
+from .._common.run.layer import Call
+from .digest import digest
 
 Node = dict[str, Any]  # of a prompt: its `class_type` and `inputs`, and `is_changed` if its class has a fingerprint
 
 FOLDER_NAME = "h3_resume"
 _ARITHMETIC_FLAGS = re.compile(r"^fast$|fp\d|bf16|attention|xformers|triton|deterministic")
+# The host's control network and its Skip Layer Guidance. Its sparse attention, by contrast, uses the previous step.
+_FORGETFUL_PATCHES = re.compile(r"nodes_minimax_h3\.MiniMaxH3FunControl|nodes_slg\.")
 
 
 def folder() -> Path:
@@ -60,20 +67,18 @@ class Graph:
 
     def signature(self) -> str | None:
         """What ComfyUI would reuse the result of the `samplers` for. None if it would never reuse it."""
-        from comfy_execution.cache_provider import _contains_self_unequal, _serialize_cache_key
-
         # A cache provider is told such a digest, but not for a node that another has made, nor under --cache-none.
         signatures = [self._keys().get_node_signature(self.prompt, node_id) for node_id in self.samplers]
         with ThreadPoolExecutor(1) as thread:  # because this one is inside the host's event loop
             key = list(thread.map(asyncio.run, signatures))
-        return None if _contains_self_unequal(key) else _serialize_cache_key(key)
+        return digest(key) if all(map(_equals_its_copy, key)) else None
 
     def never_reused(self) -> list[Node]:
         """The nodes for which `signature` has just been None."""
-        from comfy_execution.cache_provider import _contains_self_unequal
+        from comfy_execution.caching import to_hashable
 
         nodes = self.leading_to(*self.samplers).values()
-        return [node for node in nodes if _contains_self_unequal(node.get("is_changed"))]
+        return [node for node in nodes if not _equals_its_copy(to_hashable(node.get("is_changed")))]
 
     def _keys(self) -> Any:
         from comfy_execution.caching import CacheKeySetInputSignature
@@ -81,6 +86,37 @@ class Graph:
 
         # The fingerprints that the host took at the prompt's start are in the nodes, and are not taken again.
         return CacheKeySetInputSignature(self.prompt, [], IsChangedCache(self.prompt_id, self.prompt, None))
+
+
+def _equals_its_copy(signature: Any) -> bool:
+    """Not if it holds a NaN, or an object that the host has put in place of a value that it cannot compare."""
+    if isinstance(signature, frozenset | tuple):
+        return all(map(_equals_its_copy, signature))
+    return (
+        not math.isnan(signature) if isinstance(signature, float) else isinstance(signature, str | int | bytes | None)
+    )
+
+
+def possible_learner(call: Call) -> str | None:
+    """Another node's code inside this model call that may carry something to the next one, as a cache does."""
+    net, patches = call["net"], slot_replacements(call["options"])
+    if getattr(net._forward, "__func__", None) is not type(net)._forward:
+        patches.append(net._forward)
+    while patches:
+        if not _FORGETFUL_PATCHES.search(name := owner(patch := patches.pop())):
+            return name
+        patches += filter(None, [getattr(patch, "previous", None)])  # what a control network has found in its slot
+    return None
+
+
+def once_started(notice: Callable[[], None]) -> None:
+    """Have the server call it when all packs are loaded."""
+
+    async def handler(app: Any) -> None:
+        notice()
+
+    if (server := prompt_server()) is not None:
+        server.app.on_startup.append(handler)
 
 
 def on_each_prompt(notice: Callable[[Any], None]) -> None:
@@ -112,7 +148,7 @@ def model_files(name: str) -> Iterator[Path]:
 
     suffix = Path(name).suffix.lower()
     for roots, suffixes in folder_paths.folder_names_and_paths.values():
-        if suffix in suffixes:
+        if suffix in suffixes or not suffixes:  # A folder that a pack has added takes any kind.
             yield from (Path(root, name) for root in roots)
 
 
@@ -125,12 +161,14 @@ def input_file(name: str) -> Path:
 
 
 def sources(nodes_used: list[Node]) -> set[Path]:
-    """The folders and files that hold the code of ComfyUI, of the packs of these nodes, and of all our own packs."""
+    """The folders and files that hold the code of ComfyUI and of all packs."""
     import nodes
 
-    # Ours count whether or not they have a node here, because H3 Fit uses h3-attn-chunk without one.
+    # A pack needs no node in the job to patch ComfyUI. One that is a single file is listed by its path, less ".py".
+    loaded = nodes.LOADED_MODULE_DIRS.items()
+    found = {Path(f"{name}.py" if Path(name).is_absolute() else folder) for name, folder in loaded}
+    # The code of a node may lie elsewhere, as when its pack was installed with pip. H3 Fit uses ours without a node.
     names = {node["class_type"] for node in nodes_used} | {n for n in nodes.NODE_CLASS_MAPPINGS if "H3Packs" in n}
-    found: set[Path] = set()
     for module in {"comfy", *(nodes.NODE_CLASS_MAPPINGS[name].__module__ for name in names)}:
         # ComfyUI names a module after its path, which may hold dots. So the outermost package is the first that exists.
         outer_first = accumulate(module.split("."), "{}.{}".format)

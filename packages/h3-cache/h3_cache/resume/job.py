@@ -1,7 +1,7 @@
 """What makes two runs the same job. Only then may one take the other's answers.
 
 All of these must be equal: ComfyUI's own cache signature of the sampler's node, the files that the nodes before it
-name, the code of ComfyUI and of their packs, and how ComfyUI computes. After a restart those nodes run again, and one
+name, the code of ComfyUI and of all packs, and how ComfyUI computes. After a restart those nodes run again, and one
 that asks a language model or draws a random word may then give something else. So what they gave counts too: the
 conditions, the LoRAs and the sigmas here, and the latent at each call in `layer.py`.
 """
@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from .._common.host.installed import versions
+from .._common.host.installed import comfyui_version
 from .._common.run.patch import Run
 from . import files, host
 from .digest import digest
@@ -57,7 +57,7 @@ def identify(run: Run, graph: host.Graph) -> Job:
         [file.digest for each in named.values() for file in each],
         [source.digest for source in code],
         doubt and _loaded_models.setdefault(run.model, uuid.uuid4().hex),
-        versions(),
+        (comfyui_version(), str(torch.__version__), files.start.kernels),
         host.arithmetic(),
         {name: [_without_uuid(prompt) for prompt in prompts] for name, prompts in run.guider.conds.items()},
         _sampled(run.model.patches),

@@ -2,6 +2,7 @@
 
 Other packs' wrappers, the guider and the sampler lie outside it, so they see every call and build up their state as in
 the first run. Our own layers lie inside it. Each is told what a kept call had taught it: see `Layer.lesson`.
+Another pack's patch of the blocks lies inside too, and cannot be told. So a call that it would see is never kept.
 """
 
 import time
@@ -17,6 +18,7 @@ from .._common.model.schedule import Schedule
 from .._common.run.declarations import LAYERS_KEY
 from .._common.run.layer import Call, Layer, snapshot
 from .._common.run.stages import Stage
+from . import host
 from .digest import digest
 from .job import Job
 from .store import RUN, Kept, Store
@@ -37,18 +39,19 @@ class Progress:
     last_kept_step: int = 0
     resumed_at: int | None = None  # the step of the first new call after the reused ones
     seconds_saved: float = 0.0
-    foreign_blocks: bool = False  # whether another pack's patch of the blocks missed the reused calls
+    learner: str | None = None  # another node's code, for whose sake calls were not kept
     lacks_lessons: bool = False  # whether a cache had to go on without what it had learnt
 
 
 class KeptCalls(Layer):
-    def __init__(self, job: Job, store: Store, schedule: Schedule, on_resume: Callable[[Progress], None]) -> None:
-        self._job, self._store, self._schedule, self._on_resume = job, store, schedule, on_resume
+    def __init__(self, job: Job, store: Store, schedule: Schedule, on_news: Callable[[Progress], None]) -> None:
+        self._job, self._store, self._schedule, self._on_news = job, store, schedule, on_news
         self.progress = Progress()
         self._inputs = self._past_inputs = ""  # a digest of all calls' latents and sigmas, with and without this one's
         self._first_taught: dict[Hashable, int] = {}  # for each large lesson, the call after which it appeared
         self._answered: set[int] = set()
         self._began = 0.0
+        self._learner: str | None = None  # in the present call
         # For each sound file, the calls whose large lessons the next call may use.
         self._needs = {number: kept.record["needs"] for number in store.calls() if (kept := store.read(number))}
         run = store.read(RUN)
@@ -78,7 +81,13 @@ class KeptCalls(Layer):
     def before_call(self, call: Call) -> list[Tensor] | None:
         progress, number, timestep = self.progress, self.progress.calls, call["timestep"].cpu()
         progress.step = self._schedule.step_of(float(timestep.flatten()[0]) / 1000) + 1
-        self._inputs = digest(self._past_inputs, call["latents"], timestep)
+        self._inputs = digest(self._past_inputs, call["latents"], timestep, call["options"].get("cond_or_uncond"))
+        self._learner = host.possible_learner(call)  # Later, our own layers are in the slots too.
+        if self._learner:
+            self._needs.pop(number, None)
+            if progress.learner is None:
+                progress.learner = self._learner
+                self._on_news(progress)
         if number not in self._to_repeat and (kept := self._kept(number)):
             return self._reuse(call, kept)
         if number not in self._needs:
@@ -88,7 +97,7 @@ class KeptCalls(Layer):
             progress.lacks_lessons |= not self._answered.isdisjoint(needed)
             if progress.reused and progress.resumed_at is None:
                 progress.resumed_at = progress.step
-                self._on_resume(progress)
+                self._on_news(progress)
         self._began = time.perf_counter()
         return None
 
@@ -121,12 +130,13 @@ class KeptCalls(Layer):
         self.progress.reused += 1
         self.progress.seconds_saved += kept.record["seconds"]
         self.progress.resumed_at = None
-        self.progress.foreign_blocks |= bool(call["foreign"])
         self._end(on_disk=True)
         answer = [stream.to(call["latents"][0].device) for stream in _answer(kept)]
         return answer[0] if isinstance(call["latents"], Tensor) else answer
 
     def _keep(self, call: Call, output: list[Tensor]) -> bool:
+        if self._learner:
+            return False
         tensors = {f"{_ANSWER}/{index}": _copy(stream) for index, stream in enumerate(_streams(output))}
         seconds = time.perf_counter() - self._began  # The copy has waited for the device.
         # A fault of the moment must not come back in every later run.

@@ -98,8 +98,9 @@ class Store:
     def sweep(self) -> None:
         """Delete what a crash left half written of this job, and what two writers at once put over the limit."""
         self.make_room(0)
+        kept_a_step = bool(self.calls())
         for file in self._jobs().get(self._key, ()):
-            if file.part is None:
+            if file.part is None or not kept_a_step:
                 _delete(file.path)
 
     def bytes_kept(self) -> tuple[int, int]:

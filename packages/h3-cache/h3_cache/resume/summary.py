@@ -31,6 +31,9 @@ class Summary:
         self._unfinished = self._unfinished_seeds()
 
     def show(self, progress: Progress, moment: Moment = "running") -> None:
+        if progress.learner and not progress.on_disk:
+            stand_down(self.reporter, _must_see_all(progress.learner))
+            return
         own_bytes, all_bytes = self.store.bytes_kept()
         facts = Facts(reused_evaluations=progress.reused, kept_bytes=own_bytes)
         if progress.reused:
@@ -82,11 +85,8 @@ class Summary:
             lines.append(f"These steps will be of no use after a restart, because {self.job.until_restart}.")
         if progress.lacks_lessons:
             lines.append("A kept step vanished during the run, so the clip may differ a little from an unbroken run's.")
-        if progress.foreign_blocks and progress.new:
-            lines.append(
-                "Another pack changes the model's blocks, and did not see the kept steps. "
-                "If it is a cache, the clip may differ a little from an unbroken run's."
-            )
+        if progress.learner:
+            lines.append(f"Not every step can be kept, because {_must_see_all(progress.learner)}.")
         return lines
 
     def _unfinished_seeds(self) -> dict[str, int]:
@@ -103,6 +103,10 @@ class Summary:
             return " and ".join(f"seed {seed}" for seed in by_node.values())
         titles = {node_id: node.get("_meta", {}).get("title") for node_id, node in nodes.items()}
         return " and ".join(f"seed {seed} in {titles.get(key) or f'node {key}'}" for key, seed in by_node.items())
+
+
+def _must_see_all(learner: str) -> str:
+    return f"another node works inside the model and may need to see every step, as a cache does ({learner})"
 
 
 def _duration(seconds: float) -> str:
