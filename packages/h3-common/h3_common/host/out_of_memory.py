@@ -104,8 +104,7 @@ class ResidentWeights:
 
         model = self._guider.model_patcher.model
         around_wrappers = model, uncompiled(model.diffusion_model)
-        methods = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_varnames[:1] == ("self",))
-        owners = (uncompiled(frame.f_locals.get("self")) for frame in methods)
+        owners = (uncompiled(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(None))
         return any(isinstance(each, torch.nn.Module | ModelPatcher) and each not in around_wrappers for each in owners)
 
     def move_idle(self) -> int:

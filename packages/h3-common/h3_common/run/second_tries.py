@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.decorators import skip
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from .random_state import RandomState
@@ -59,7 +59,8 @@ class SecondTries(TorchFunctionMode):
             return func(*args, **kwargs or {})
         return self._tried(func, args, kwargs or {})
 
-    skip_code(__torch_function__.__code__)  # it is traced as a part of such code, but never compiled by itself
+    # Never compiled by itself. Without the marks that `skip` also leaves, it is still traced as part of such code.
+    vars(skip(__torch_function__)).clear()
 
     @torch.compiler.disable
     def _tried(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
