@@ -103,9 +103,9 @@ PAIR_TIME, CALL_ROWS, MOST_COST = 1.5, 4000, 0.6
 # 128 queries at a third of Sage's speed, which over H3's 56 heads is this many keys a query for each multiprocessor.
 IDLE_ROWS = 7
 
-# In these modes H3 Low VRAM makes about this many calls a block. What its mode auto does depends on the free memory,
+# In these modes H3 Low VRAM makes up to this many calls a block. What its mode auto does depends on the free memory,
 # which must not change the clip. It takes so many on a short clip only on a small card, where they cost little.
-GROUPED_MODES, GROUPED_CALLS = ("low_vram", "ultra_low_vram"), 10
+GROUPED_CALLS = {"low_vram": 10, "ultra_low_vram": 14}
 
 # Each block checks this many queries, shared among its heads: on real H3 128 each, which is one tile of a fused kernel.
 # In each head, this many of them are the sound's, which only check the kernel.

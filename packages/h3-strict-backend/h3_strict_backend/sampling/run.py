@@ -74,8 +74,8 @@ class Verifier(Layer):
         self._override, self._schedule, self._peaks = override, run.schedule, finite.Peaks()
         attn, replaced = attention_of(run.net), patches.replaced_parts(run.model)
         self._may_move = not replaced and not patches.replaced_forward(run.model)
-        grouped = any(each.get("memory_mode") in tuning.GROUPED_MODES for each in declared(run.model_options).values())
-        self._calls, self._first_sparse = tuning.GROUPED_CALLS if grouped else 1, 0
+        modes = (pack.get("memory_mode", "") for pack in declared(run.model_options).values())
+        self._calls, self._first_sparse = max((tuning.GROUPED_CALLS.get(mode, 1) for mode in modes), default=1), 0
         self.audit = Audit(
             override, run.schedule, attn.heads * attn.head_dim, bool(replaced.keys() & {"block", "attn"})
         )
