@@ -20,20 +20,18 @@ _SIDE, _BORDER, _HEADLINE, _CELL_GAP = 512, 24, 130, 5  # pixels of a thumbnail
 _CELLS = {"#": "#3d9bd4", "+": "#2fbf8f", "x": "#e5533d", "o": "#e69f00", ".": "#2a3846"}
 _FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans-Bold.ttf")
 # A small clip on the miniature leaves any machine room to spare, so the memory nodes would have nothing to show.
-_TIGHT: dict[str, dict[str, Any]] = {
-    "H3PacksFit": {"memory_limit_gib": 0.02},
-    "MiniMaxH3ImageToVideo": {"width": 256, "height": 256, "length": 22},
-}
+# Each limit lies midway between what this clip needs with and without chunks.
+_LARGER: dict[str, dict[str, Any]] = {"MiniMaxH3ImageToVideo": {"width": 768, "height": 512, "length": 22}}
+_LIMITS_GIB = {"h3-residency": 0.032, _WHOLE: 0.06}
 _SPARSE: dict[str, dict[str, Any]] = {
     "MiniMaxH3ImageToVideo": {"width": 256, "height": 192, "length": 39},
     "MiniMaxH3ReferenceToVideo": {"width": 256, "height": 192, "length": 39},
     "H3PacksStrictAttention": {"sparse_from_rows": 0},
 }
 _WIDGETS: dict[str, dict[str, dict[str, Any]]] = {
-    "h3-attn-chunk": _TIGHT | {"H3PacksAttentionChunking": {"requested_memory_mode": "low_vram", "chunk_tokens": 256}},
-    "h3-residency": _TIGHT,
+    "h3-attn-chunk": _LARGER | {"H3PacksAttentionChunking": {"requested_memory_mode": "low_vram", "chunk_tokens": 256}},
+    **{name: _LARGER | {"H3PacksFit": {"memory_limit_gib": limit}} for name, limit in _LIMITS_GIB.items()},
     "h3-residency-plan": {"MiniMaxH3ImageToVideo": {"width": 1344, "height": 768, "length": 362}},
-    _WHOLE: _TIGHT,
     "stack-speed-lora": _SPARSE,
     "stack-reference-draft": _SPARSE,
 }
@@ -71,6 +69,8 @@ def photograph(ui: FrontEnd, template: Template, workflow: dict[str, Any]) -> No
     ui.settle()
     if template.name == _WHOLE:
         _shot(ui, {"x": 150, "y": 90, "width": 1060, "height": 596}).save(_IMAGES / "stack.png", optimize=True)
+    if template.name in _LIMITS_GIB and "H3 Low VRAM" not in ui.summary("H3PacksFit").inner_text():
+        raise RuntimeError(f"H3 Fit had nothing to do in {template.name}. Lower its limit in {__name__}.")
     node_type = template.thumbnail.node_type
     ui.edit(node_type, _SHOW_ALONE)
     ui.settle()
