@@ -189,7 +189,7 @@ def test_a_summary_is_current_with_a_primitive_that_rolls_a_muted_node_and_a_reu
     ui.edit("VAEDecodeAudio", "node => { node.mode = LiteGraph.NEVER; }")
     expect(text_of(ui, CACHE)).to_contain_text(EARLIER)
     assert ui.run() == "success"
-    assert assert_current(ui, CACHE) == summary
+    assert assert_current(ui, CACHE) == f"Not sampled again. {summary}"
 
 
 @everywhere
@@ -271,12 +271,12 @@ def test_a_pass_keeps_its_number_names_its_sampler_and_says_if_it_was_reused(ui)
         [first.title, second.title] = ["Opening", "<img src=x> & <b>Ending</b>"];
     }"""
     ui.edit("SamplerCustomAdvanced", second_sampler)
-    passes = r"^Pass 1 of 2 \(Opening #\d+\): .*Pass 2 of 2 \(<img src=x> & <b>Ending</b> #\d+{}\): "
+    passes = r"^Pass 1 of 2 \(Opening #\d+\): .*Pass 2 of 2 \(<img src=x> & <b>Ending</b> #\d+\): {}"
     assert ui.run() == "success"
-    assert_current(ui, CACHE, passes.format(""))
+    assert_current(ui, CACHE, passes.format("(?!Not)"))
     ui.edit("SamplerCustomAdvanced", "first => { first.getInputNode(0).widgets[0].value += 1000; }")
     assert ui.run() == "success"
-    assert_current(ui, CACHE, passes.format(", not sampled again"))
+    assert_current(ui, CACHE, passes.format("Not sampled again"))
     assert "Pass 1 of 2 (SamplerCustomAdvanced #" in copied(ui, CACHE), "a title is the user's own"
 
 
@@ -332,11 +332,17 @@ def test_summaries_outlast_an_undo_a_change_of_tabs_and_a_reused_result(ui):
         leave(ui)
         assert assert_current(ui, BLOCK_CACHE) == summary, leave.__name__
     assert ui.run() == "success"
-    assert assert_current(ui, BLOCK_CACHE) == summary
+    expect(text_of(ui, BLOCK_CACHE)).to_have_text(f"Not sampled again. {summary}")
 
 
 @classic
 def test_a_report_that_came_while_the_page_was_closed_is_there_with_its_chart(ui, server):
+    """So is a summary of another tab that an edit had dimmed."""
+    ui.open(saved("h3-cache"), "edited")
+    assert ui.run() == "success"
+    dimmed = f"{EARLIER}:{assert_current(ui, CACHE)}"
+    ui.set_widgets("BasicScheduler", {"steps": 3})
+    expect(text_of(ui, CACHE)).to_have_text(dimmed)
     ui.open(saved("h3-cache-compare"), "left")
     ui.insert_after(CACHE, "H3TestPause")
     ui.set_widgets("RandomNoise", {"control_after_generate": "randomize"})
@@ -350,6 +356,8 @@ def test_a_report_that_came_while_the_page_was_closed_is_there_with_its_chart(ui
     ui.wait_for_tab("left")
     assert_current(ui, COMPARE, "^Picture: ")
     chart(ui)
+    ui.switch_to("edited")
+    expect(text_of(ui, CACHE)).to_have_text(dimmed)
 
 
 @classic
@@ -415,7 +423,8 @@ def test_a_summary_in_a_subgraph_follows_the_values_on_the_subgraph_node(ui):
     subgraph = ui.edit(STRICT, fold)
     assert ui.edit(subgraph, "node => node.widgets.map(widget => widget.name).sort()") == ["seed", "text"]
     enter()
-    expect(text_of(ui, STRICT)).to_have_text(f"{EARLIER}:{receipt}")
+    ui.await_summaries()
+    assert assert_current(ui, STRICT) == receipt, "folding is no edit"
     seed = "app.rootGraph.nodes.find(node => node.subgraph).widgets.find(widget => widget.name === 'seed').value"
     before = ui.page.evaluate(seed)
     assert ui.run() == "success"

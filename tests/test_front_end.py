@@ -17,7 +17,8 @@ import requests
 import websocket
 from aiohttp import web
 
-from h3_common.node import front_end, legacy, summaries
+from h3_common.host.server import job
+from h3_common.node import front_end, legacy, receipts, shown, summaries
 from h3_common.node.facts import Facts, RunFacts
 from h3_common.node.receipts import ancestries
 from h3_common.node.report import Reporter
@@ -113,7 +114,8 @@ def test_a_summary_holds_for_as_long_as_its_sampler_is_reused(comfyui):
     prompt = unmetered()
     first, again = comfyui.run(prompt), comfyui.run(prompt)
     assert (set(first.texts), again.texts) == ({"h3-cache"}, {})
-    assert remembered(comfyui, first) == remembered(comfyui, again) == first.texts
+    assert remembered(comfyui, first) == first.texts
+    assert remembered(comfyui, again) == {"h3-cache": f"Not sampled again. {first.texts['h3-cache']}"}
     # The node itself is reused here, but no longer reaches the sampler.
     prompt["guider"]["inputs"]["model"] = ["unet", 0]
     unused = comfyui.run(prompt)
@@ -136,7 +138,7 @@ def test_a_node_that_serves_one_sampler_keeps_its_summary_when_another_ignores_i
     prompt["later"]["inputs"]["max_steps"] = 1
     again = comfyui.run(prompt)
     assert "sample" in again.reused
-    assert remembered(comfyui, again)["h3-cache"] == texts["h3-cache"]
+    assert remembered(comfyui, again)["h3-cache"] == f"Not sampled again. {texts['h3-cache']}"
 
     # Now it serves neither.
     prompt["guider"]["inputs"]["model"] = ["later", 0]
@@ -150,8 +152,8 @@ def test_a_node_before_two_samplers_reports_both_passes_also_when_one_is_reused(
     prompt["sample 2"] = node("SamplerCustomAdvanced", **second)
     prompt["latent"]["inputs"]["latent"] = ["sample 2", 0]
     outcome = comfyui.run(prompt)
-    labels = ["Pass 1 of 2 (SamplerCustomAdvanced #sample{})", "Pass 2 of 2 (SamplerCustomAdvanced #sample 2)"]
-    assert re.findall(r"^Pass .*?\)", outcome.texts["h3-cache"], re.M) == [label.format("") for label in labels]
+    labels = ["Pass 1 of 2 (SamplerCustomAdvanced #sample)", "Pass 2 of 2 (SamplerCustomAdvanced #sample 2)"]
+    assert re.findall(r"^Pass .*?\)", outcome.texts["h3-cache"], re.M) == labels
     first, second = receipt(comfyui, outcome)["outputs"]["h3-cache"]["facts"]
     assert first.items() >= {"sampler": "sample", "steps": 4, "outcome": "finished", "reused": False}.items()
     assert second.items() >= {"sampler": "sample 2", "steps": 2}.items()
@@ -161,7 +163,7 @@ def test_a_node_before_two_samplers_reports_both_passes_also_when_one_is_reused(
     again = comfyui.run(prompt)
     assert "sample" in again.reused
     assert again.texts == remembered(comfyui, again)
-    assert again.texts["h3-cache"].startswith(labels[0].format(", not sampled again"))
+    assert again.texts["h3-cache"].startswith(f"{labels[0]}: Not sampled again. ")
     kept, new = receipt(comfyui, again)["outputs"]["h3-cache"]["facts"]
     assert (kept, new["steps"], new["reused"]) == (first | {"reused": True}, 3, False)
 
@@ -207,6 +209,7 @@ class TestABatch:
 
         queue = server.prompt_queue
         prompt = {str(index): node("Sampler", seed=seed, after=[str(index - 1), 0]) for index, seed in enumerate(seeds)}
+        prompt["0"]["_meta"] = {"title": "Ann's\nwedding"}
         queue.put((0, prompt_id, prompt, {"create_time": next(SEEDS)}, [], {}))
         _, task = queue.get()
         for sampler in [sampler for sampler in prompt if sampler not in reused]:
@@ -225,6 +228,7 @@ class TestABatch:
         for prompt_id in ids:
             self.execute(server, prompt_id, [prompt_id] * 4, prompt_id)
         assert [self.modes(server, prompt_id) for prompt_id in ids] == [[prompt_id] * 4 for prompt_id in ids]
+        assert len(summaries.answer(server, list(map(str, range(1000))))) == 1000
 
     def test_a_reused_pass_outlasts_its_first_prompt_and_is_not_replaced_by_a_later_one(self, server):
         self.execute(server, "first", [1, 1], "early")
@@ -238,6 +242,24 @@ class TestABatch:
         assert (gone["state"], gone["outputs"]) == ("unknown", {})
         assert "history does not have this prompt" in gone["note"]
         assert len(server.h3_packs_receipts["receipts"]) == 3
+
+    @pytest.mark.parametrize("path", ["/home/ann/my clips/a.png", "C:\\Users\\ann", "\\\\nas\\ann", "~/ann", "D:/ann"])
+    def test_a_title_and_a_path_are_on_the_node_and_never_in_the_copy(self, server, path):
+        said = "Seed 1 in {} #0, and not in Sampler #01, at 2 steps/s (1 / 2).\nNot a directory: '{}"
+        self.execute(server, "one", [1], said.format("Sampler", path))
+        receipts.receipt_of(server, job(server, "one"))["graph"] = "mine"
+        box = shown.answer(server, {"graph": "mine", "earlier": []})["a"]
+        assert (box["text"], box["copy"]) == (said.format("Ann's wedding", path), said.format("Sampler", "(a path)"))
+
+    def test_asking_for_prompts_without_our_nodes_keeps_no_more_and_more(self, server, monkeypatch):
+        monkeypatch.setattr(receipts, "_MOST_RECEIPTS", 3)
+        self.execute(server, "ours", [1], "kept")
+        for prompt_id in "uvwxyz":
+            self.execute(server, prompt_id, [2], "", reused=["0"])
+            summaries.answer(server, [prompt_id])
+            server.prompt_queue.delete_history_item(prompt_id)
+        assert len(server.h3_packs_receipts["receipts"]) <= 3
+        assert self.modes(server, "ours") == ["kept"]
 
     def test_an_id_that_is_used_twice_has_the_later_receipt(self, server):
         self.execute(server, "same", [1], "early")
@@ -282,6 +304,7 @@ BAD_REQUESTS = {
     "huge once unpacked": ("summaries", gzip.compress(b" " * 2**22), {"Content-Encoding": "gzip"}, "at most 1 MiB"),
     "no body": ("shown", b"", {}, "graph and earlier"),
     "wrong count": ("queued", {"client": "a", "graph": "b", "count": "1"}, {}, "count"),
+    "no digest": ("queued", {"client": "a", "graph": "b" * 65, "count": 1}, {}, "at most 64 letters"),
 }
 
 

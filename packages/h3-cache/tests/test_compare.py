@@ -94,7 +94,7 @@ def test_trying_another_setting_samples_only_the_patched_model(model, cached):
     assert [row(again, name) for name in ("stock", "fewer steps")] == [
         row(report, name) for name in ("stock", "fewer steps")
     ]
-    assert again.endswith("with the seconds of then: stock, fewer steps")
+    assert again.endswith("and timed then: stock, fewer steps")
 
 
 def test_a_kept_clip_is_not_taken_for_another_and_goes_with_its_model(model, monkeypatch):
@@ -119,8 +119,18 @@ def test_a_kept_clip_is_not_taken_for_another_and_goes_with_its_model(model, mon
     for name, change in changes.items():
         assert "Kept from" not in compare(stock, stock, **{"job": job} | change).result[2], name
         assert "Kept from" in compare(stock, stock, job).result[2]
-    stock.set_model_patch_replace(lambda args, _: args, "dit", "double_block", 0)
-    assert "Kept from" not in compare(stock, stock, job).result[2]
+    # A careless node changes the model that it is given, and not a clone.
+    weight = "diffusion_model.blocks.0.attn.out_proj.weight"
+    in_place = {
+        "LoRA": lambda model: model.add_patches({weight: (torch.ones_like(model.model_state_dict()[weight]),)}),
+        "bypass LoRA": lambda model: model.set_injections("theirs", []),
+        "block": lambda model: model.set_model_patch_replace(lambda args, _: args, "dit", "double_block", 0),
+        "odd values": lambda model: model.model_options.update(theirs=[torch.float16, torch.ones(2, 3)[:1, 0]]),
+    }
+    for name, change in in_place.items():
+        change(stock)
+        assert "Kept from" not in compare(stock, stock, job).result[2], name
+    assert "Kept from" in compare(stock, stock, job).result[2]
 
     gone = weakref.ref(stock)
     del stock

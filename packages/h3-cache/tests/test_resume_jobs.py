@@ -280,6 +280,21 @@ def test_the_seed_of_an_unfinished_run_is_named_until_it_is_finished(session, mo
     assert "unfinished" not in session.run(graph(noise={"noise_seed": 6})).said
 
 
+def test_one_of_several_seeds_is_named_without_its_nodes_title(session, monkeypatch):
+    from comfy.ldm.minimax.model import MiniMaxH3Model
+
+    def titled(seed):
+        prompt = graph(noise={"noise_seed": seed}) | {"other": node("RandomNoise", noise_seed=7)}
+        prompt["noise"]["_meta"] = {"title": "Ann's wedding"}
+        return prompt
+
+    forward = MiniMaxH3Model._forward
+    with monkeypatch.context() as fault, pytest.raises(AssertionError, match="division"):
+        fault.setattr(MiniMaxH3Model, "_forward", lambda *args, **kw: 1 / 0 if args[2] < 900 else forward(*args, **kw))
+        session.run(titled(1234))
+    assert "with seed 1234 in RandomNoise #noise, was left unfinished" in session.run(titled(5)).said
+
+
 def test_compare_times_real_runs(session):
     prompt = graph()
     inputs = {name: link for name, link in prompt["sample"]["inputs"].items() if name != "guider"}

@@ -1,7 +1,6 @@
 """Keep the stock model's clips, so that trying another setting of a patch samples only what is new."""
 
 import copy
-import hashlib
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..resume.digest import digest
 from .sampled_clip import ClipRequest, SampledClip, streams_of
 
 _MOST_CLIPS = 4  # of one model, in RAM: the full run, and the last few with fewer steps
@@ -20,7 +20,8 @@ _kept: weakref.WeakKeyDictionary[Any, list[tuple[Any, SampledClip]]] = weakref.W
 def recipe(model: Any, request: ClipRequest, sigmas: Tensor) -> Any:
     """Equal for two runs of `model` only if all that they are given is equal."""
     noise, sampler = request.noise, request.sampler
-    patches = model.patches_uuid.int, model.object_patches, model.model_options, model.wrappers, model.callbacks
+    weights = model.patches_uuid.int, model.weight_wrapper_patches, model.injections
+    patches = weights, model.object_patches, model.model_options, model.wrappers, model.callbacks
     sampling = noise.generate_noise(request.latent), noise.seed, type(sampler), getattr(sampler, "__dict__", sampler)
     return _mark([patches, sampling, sigmas, request.latent, request.positive, request.negative, request.cfg])
 
@@ -41,7 +42,7 @@ def keep(model: Any, recipe: Any, clip: SampledClip) -> None:
 
 def _mark(value: Any) -> Any:
     """Plain values and tensors count by their content, and other objects by their identity. None is kept alive."""
-    if value is None or isinstance(value, str | bytes | int | float):
+    if value is None or isinstance(value, str | bytes | int | float | torch.dtype | torch.device):
         return value
     if isinstance(value, dict):
         return {key: _mark(inner) for key, inner in value.items()}, list(value)
@@ -50,8 +51,7 @@ def _mark(value: Any) -> Any:
     if getattr(value, "is_nested", False):
         return _mark(streams_of(value))
     if type(value) is Tensor:
-        content = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-        return value.dtype, value.shape, hashlib.sha256(content.data).digest()
+        return digest(value)
     try:
         return id(value), weakref.ref(value)
     except TypeError:

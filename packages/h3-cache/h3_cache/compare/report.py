@@ -51,7 +51,7 @@ def describe(comparison: ComparedClips, stock: Any, patched: Any, request: ClipR
         "- Peak memory leaves out the model's weights.",
     ]
     if reused := [name for name, clip in clips.items() if clip.reused]:
-        lines.append(f"- Kept from an earlier comparison, with the seconds of then: {', '.join(reused)}")
+        lines.append(f"- Kept from an earlier comparison, and timed then: {', '.join(reused)}")
     return "\n".join(lines)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from .._common.host.server import node_name
 from .._common.node.facts import Facts
 from .._common.node.report import Reporter, size
 from . import host
@@ -101,8 +102,7 @@ class Summary:
         nodes = self.graph.nodes
         if len(seeds(nodes)) < 2:
             return " and ".join(f"seed {seed}" for seed in by_node.values())
-        titles = {node_id: node.get("_meta", {}).get("title") for node_id, node in nodes.items()}
-        return " and ".join(f"seed {seed} in {titles.get(key) or f'node {key}'}" for key, seed in by_node.items())
+        return " and ".join(f"seed {seed} in {node_name(nodes, node_id)}" for node_id, seed in by_node.items())
 
 
 def _must_see_all(learner: str) -> str:

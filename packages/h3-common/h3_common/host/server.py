@@ -40,6 +40,11 @@ class Job:
         return self.id, self.queued_at
 
 
+def node_name(prompt: Prompt, node_id: str) -> str:
+    """For a summary: "RandomNoise #12". The node shows the user's title in its place, which is private."""
+    return f"{prompt.get(node_id, {}).get('class_type', 'node')} #{node_id}"
+
+
 def prompt_server() -> Any | None:
     """The running server, or None in a plain script."""
     # Importing `server` in a script would pull in the whole application.

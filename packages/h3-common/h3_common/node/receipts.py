@@ -14,6 +14,7 @@ from ..host.server import Job, Prompt
 from .facts import Facts, RunFacts
 
 _MOST_RESULTS = 10_000  # of samplers, that the server may still reuse. As many prompts fit in its history.
+_MOST_RECEIPTS = 2 * _MOST_RESULTS  # before those of forgotten prompts are looked for
 
 
 class Report(TypedDict):
@@ -24,6 +25,8 @@ class Report(TypedDict):
     facts: Facts
     run: RunFacts | None  # None outside a sampling run
     during: str  # the node that was executing
+    # Sorts by the wiring and then by that node's id, so that a pass keeps its number whichever samplers ran again.
+    place: tuple[int, int, str]
 
 
 class Receipt(TypedDict):
@@ -43,17 +46,19 @@ class Ancestry(NamedTuple):
     depth: int  # the longest chain of nodes that leads to it
 
 
-def keep(server: Any, job: Job, report: Report) -> None:
+def keep(server: Any, job: Job, node_id: str, during: str, text: str, facts: Facts, run: RunFacts | None) -> None:
     """It replaces what the same node said in the same sampling run."""
-    book, during = _book(server), report["during"]
+    book = _book(server)
+    ancestry = ancestries(job.prompt, [during]).get(during)  # None for a node that another one has made
+    place = (ancestry.depth, len(during), during) if ancestry else (len(job.prompt), 0, "")
+    report = Report(node=node_id, text=text, facts=facts, run=run, during=during, place=place)
     with book["lock"]:
         if not receipt_of(server, job)["own"]:
             _close_earlier(server, job)
         receipt = receipt_of(server, job)
         receipt["own"][:] = [*(other for other in receipt["own"] if not _is_same_run(other, report)), report]
-        if during in job.prompt:  # a node that another one has made is not
-            digest = ancestries(job.prompt, [during])[during].digest
-            _use(book, digest, [other for other in receipt["own"] if other["during"] == during])
+        if ancestry:
+            _use(book, ancestry.digest, [other for other in receipt["own"] if other["during"] == during])
 
 
 def reports(server: Any, job: Job) -> tuple[list[Report], list[Report]]:
@@ -76,6 +81,9 @@ def reports(server: Any, job: Job) -> tuple[list[Report], list[Report]]:
 def receipt_of(server: Any, job: Job) -> Receipt:
     book = _book(server)
     with book["lock"]:
+        # Requests make receipts too, also while none of our nodes runs.
+        if job.key not in book["receipts"] and len(book["receipts"]) >= _MOST_RECEIPTS:
+            _forget_all_but(book, prompts.jobs(server))
         return book["receipts"].setdefault(job.key, Receipt(own=[], reused=None, graph=None))
 
 
@@ -93,7 +101,11 @@ def _close_earlier(server: Any, job: Job) -> None:
     for earlier in known:
         if earlier.state == "ended":
             reports(server, earlier)
-    for key in book["receipts"].keys() - {job.key, *(each.key for each in known)}:
+    _forget_all_but(book, [job, *known])
+
+
+def _forget_all_but(book: _Book, jobs: list[Job]) -> None:
+    for key in book["receipts"].keys() - {job.key for job in jobs}:
         del book["receipts"][key]
 
 

@@ -31,7 +31,7 @@ class Reporter:
 
         The first two lines say in plain words what happened and what to do. The front end folds the others away.
         Programs get `facts` beside the text, so build the text from the same values. People paste the text in public,
-        so it holds no path, no prompt and no exception's message.
+        so it holds no path, no prompt and no exception's message, and names a node by `host.server.node_name`.
         """
         log.info("[%s] %s", self.title, text, extra={"facts": facts or Facts()})
         if self.node_id is not None:

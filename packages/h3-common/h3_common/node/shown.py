@@ -3,21 +3,25 @@
 The browser knows a graph by a digest (`web/graph.js`), which is only a name here.
 """
 
+import re
 from typing import Any, TypedDict
 
 from .. import host
-from ..host.server import Job, Stop
+from ..host.server import Job, Prompt, Stop, node_name
 from .receipts import receipt_of
 from .summaries import summaries_of
 
 _RECENT_PROMPTS = 64
+_LONGEST_DIGEST = 64  # letters
+# From the start of an absolute path to the end of its line, because a path may hold spaces.
+_PATH = re.compile(r"(?<![\w)%])(?:[A-Za-z]:[\\/]|\\\\|~?/)[^\s)].*")
 _CANCELLED = "The run was cancelled before this node had finished.\nRun it again to get a summary."
 
 
 class Shown(TypedDict):
     type: str  # of the node, because another may get its id later
     text: str
-    copy: str  # the same for the clipboard, without a node's title or an error's message
+    copy: str  # the same for the clipboard, without a node's title, an error's message or a path
     images: list[dict[str, str]]
     current: bool
 
@@ -25,6 +29,8 @@ class Shown(TypedDict):
 def note_graph(server: Any, request: Any) -> dict[str, Any]:
     """The browser with the id `client` has just queued `count` prompts from `graph`."""
     client, graph, count = _fields(request, client=str, graph=str, count=int)
+    if len(graph) > _LONGEST_DIGEST:
+        raise ValueError(f"Send the graph's digest, in at most {_LONGEST_DIGEST} letters.")
     jobs = [job for job in host.server.jobs(server, max(count, _RECENT_PROMPTS)) if job.browser == client]
     newest = sorted(jobs, key=lambda job: job.queued_at, reverse=True)
     for receipt in [receipt for job in newest if not (receipt := receipt_of(server, job))["graph"]][: max(count, 0)]:
@@ -48,7 +54,8 @@ def answer(server: Any, request: Any) -> dict[str, Shown]:
 
 
 def _said(server: Any, job: Job, current: bool, with_stop: bool) -> dict[str, Shown]:
-    texts = {path: (said.text(titles=True), said.text()) for path, said in summaries_of(server, job).items()}
+    said = {path: summary.text() for path, summary in summaries_of(server, job).items()}
+    texts = {path: (_with_titles(job.prompt, text), _PATH.sub("(a path)", text)) for path, text in said.items()}
     if job.stop and with_stop:
         texts[job.stop.node] = _stop_texts(job, job.stop)
     shown: dict[str, Shown] = {}
@@ -60,6 +67,17 @@ def _said(server: Any, job: Job, current: bool, with_stop: bool) -> dict[str, Sh
         images = job.outputs.get(path, {}).get("images", [])
         shown[node_id] = Shown(type=node_type, text=text, copy=copy, images=images, current=current)
     return shown
+
+
+def _with_titles(prompt: Prompt, text: str) -> str:
+    """Titles enter a summary only here, and so never reach the clipboard."""
+    titled = {
+        name: f"{' '.join(str(title).split())} #{node_id}"
+        for node_id, entry in prompt.items()
+        if (name := node_name(prompt, node_id)) in text and (title := entry.get("_meta", {}).get("title"))
+    }
+    names = "|".join(map(re.escape, titled))
+    return re.sub(rf"(?:{names})(?!:?\w)", lambda found: titled[found[0]], text) if titled else text
 
 
 def _stop_texts(job: Job, stop: Stop) -> tuple[str, str]:

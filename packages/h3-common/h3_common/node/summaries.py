@@ -19,6 +19,7 @@ _NEWS = "h3-packs.summary"  # the event that has a browser ask for its summaries
 _MOST_IDS = 1000  # in one request, which holds up the whole server while it is answered
 _GONE = "ComfyUI's history does not have this prompt. A restart or clearing the history removes its receipt too."
 _OPENINGS = {"failed": "The run failed. ", "cancelled": "The run was cancelled. "}
+_REUSED = "Not sampled again. "
 _run: ContextVar[RunFacts | None] = ContextVar("run", default=None)
 
 
@@ -33,28 +34,26 @@ class Pass(NamedTuple):
         sampled = {"sampler": report["during"], **report["run"]} if report["run"] else {}
         return {**sampled, "reused": self.reused, **report["facts"]}
 
+    def text(self) -> str:
+        facts = self.facts()
+        was_sampled = "sampler" in facts or "evaluations" in facts
+        opening = _REUSED if facts["reused"] and was_sampled else _OPENINGS.get(facts.get("outcome", ""), "")
+        return opening + self.report["text"]
+
 
 @dataclass(frozen=True)
 class Summary:
     job: Job
     passes: list[Pass]
 
-    def text(self, titles: bool = False) -> str:
-        """It names samplers by their type, or with `titles` as the user does. A title is the user's, and private."""
-        texts = []
-        for number, each in enumerate(self.passes, 1):
-            facts = each.facts()
-            text = _OPENINGS.get(facts.get("outcome", ""), "") + each.report["text"]
-            if len(self.passes) > 1:
-                sampler = self._name(each.report["during"], titles) + ", not sampled again" * facts["reused"]
-                text = f"Pass {number} of {len(self.passes)} ({sampler}): {text}"
-            texts.append(text)
-        return "\n".join(texts)
-
-    def _name(self, node_id: str, titles: bool) -> str:
-        entry = self.job.prompt.get(node_id, {})
-        name = (titles and entry.get("_meta", {}).get("title")) or entry.get("class_type", "node")
-        return f"{' '.join(str(name).split())} #{node_id}"
+    def text(self) -> str:
+        if len(self.passes) == 1:
+            return self.passes[0].text()
+        samplers = (host.server.node_name(self.job.prompt, each.report["during"]) for each in self.passes)
+        return "\n".join(
+            f"Pass {number} of {len(self.passes)} ({sampler}): {each.text()}"
+            for number, (sampler, each) in enumerate(zip(samplers, self.passes, strict=True), 1)
+        )
 
 
 @contextmanager
@@ -82,7 +81,7 @@ def send(node_id: str, text: str, facts: Facts) -> str:
         prompt_id, during = executing
         job = host.server.job(server, prompt_id)
         plain = json.loads(json.dumps(facts, default=float), parse_constant=lambda _: None)  # JSON has no NaN
-        receipts.keep(server, job, Report(node=node_id, text=text, facts=plain, run=_run.get(), during=during))
+        receipts.keep(server, job, node_id, during, text, plain, _run.get())
         text = summaries_of(server, job)[node_id].text()
         if server.client_id is None:  # the host would send it to every browser
             return text
@@ -99,24 +98,12 @@ def summaries_of(server: Any, job: Job) -> dict[str, Summary]:
     by_node: dict[str, list[Pass]] = {}
     for each in [*(Pass(report, True) for report in reused), *(Pass(report, False) for report in own)]:
         by_node.setdefault(each.report["node"], []).append(each)
-    served = {
-        node_id: [each for each in said if each.report["during"] != node_id and "ignored" not in each.report["facts"]]
-        for node_id, said in by_node.items()
-    }
-    return {node_id: Summary(job, _in_order(job, served[node_id]) or said[-1:]) for node_id, said in by_node.items()}
+    return {node_id: Summary(job, _served(node_id, said) or said[-1:]) for node_id, said in by_node.items()}
 
 
-def _in_order(job: Job, passes: list[Pass]) -> list[Pass]:
-    """As the samplers are wired and then by their ids, so that a pass keeps its number whichever of them ran again."""
-    if len(passes) < 2:
-        return passes
-    found = receipts.ancestries(job.prompt, [each.report["during"] for each in passes])
-
-    def place(each: Pass) -> tuple[int, int, str]:
-        sampler = each.report["during"]
-        return (found[sampler].depth, len(sampler), sampler) if sampler in found else (len(job.prompt), 0, "")
-
-    return sorted(passes, key=place)
+def _served(node_id: str, said: list[Pass]) -> list[Pass]:
+    served = (each for each in said if each.report["during"] != node_id and "ignored" not in each.report["facts"])
+    return sorted(served, key=lambda each: each.report["place"])
 
 
 def answer(server: Any, prompt_ids: Any) -> dict[str, dict[str, Any]]:

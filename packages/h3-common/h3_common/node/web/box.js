@@ -101,7 +101,7 @@ class Box {
     return this.said.current ? text : `${EARLIER}\n${text}`;
   }
 
-  /** Put the element on the page where the front end forgets to. */
+  /** Put the element on the page where an older front end, such as 1.47, forgets to. On 1.62 this does nothing. */
   mount() {
     const { node } = this;
     if (!node.graph) return;

@@ -1,4 +1,5 @@
-// A digest of what decides a graph's result: its nodes, their values and their wires. Places and titles are left out.
+// A digest of what decides a graph's result: its nodes, their values and their wires. Places, titles and the folding
+// of nodes into subgraphs are left out.
 // It is not made from app.graphToPrompt(), which would take a webcam's picture, end a recording, upload a painting and
 // roll each {a|b} in a text, at every edit.
 
@@ -13,29 +14,72 @@ export const allNodes = (graph) => [
 
 const rolls = (widget) => widget.linkedWidgets?.some((control) => ROLLING.includes(control.value));
 
-/** Those that the user sets. A seed that changes by itself at each Run is not among them. */
-function values(node) {
-  if (SHOWS.test(node.type)) return [];
-  // A subgraph node shows values of the nodes inside it, under their names, and they roll if those do.
-  const inner = node.subgraph ? allNodes(node.subgraph).flatMap((other) => other.widgets ?? []) : [];
-  const isWired = (widget) => node.inputs?.some((input) => input.widget?.name === widget.name && input.link != null);
-  const rollsInside = (widget) => inner.some((other) => other.name === widget.name.replace(/_\d+$/, "") && rolls(other));
-  return (node.widgets ?? [])
-    .filter((widget) => (node.subgraph || widget.serialize !== false) && !SHOWS.test(widget.name))
-    .filter((widget) => !isWired(widget) && !rolls(widget) && !rollsInside(widget))
-    .map((widget) => [widget.name, widget.value]);
+/** Each node, with the subgraph nodes `around` it. Copies of a subgraph share their nodes, and each copy lists them. */
+const placed = (graph, around = []) =>
+  [...graph.nodes]
+    .sort((one, other) => one.id - other.id)
+    .flatMap((node) => [{ node, around }, ...(node.subgraph ? placed(node.subgraph, [...around, node]) : [])]);
+
+const pathOf = ({ node, around }) => [...around, node].map((each) => each.id).join(":");
+
+/** What reaches an input, through the edges of subgraphs: a node's output, or a widget of a subgraph node. */
+function feed({ node, around }, input) {
+  const link = node.graph.links.get(input?.link);
+  if (link) return follow(node.graph, around, link);
+  return input && node.subgraph ? { widget: node.getWidgetFromSlot(input) } : {};
 }
 
-/** A line for each wire and for each node on a wire, so that a note counts for nothing. */
+function follow(graph, around, link) {
+  if (link.originIsIoNode) {
+    const [node, name] = [around.at(-1), graph.inputs[link.origin_slot]?.name];
+    return feed({ node, around: around.slice(0, -1) }, inputOf(node, name));
+  }
+  const node = graph.getNodeById(link.origin_id);
+  if (!node?.subgraph) return node ? { origin: pathOf({ node, around }), slot: link.origin_slot } : {};
+  const [inner] = node.subgraph.outputs[link.origin_slot]?.getLinks() ?? [];
+  return inner ? follow(node.subgraph, [...around, node], inner) : {};
+}
+
+const inputOf = (node, name) => node.inputs?.find((input) => (input.widget?.name ?? input.name) === name);
+
+/** What a subgraph node only hands on counts at the node inside that gets it. */
+const isOwn = (node, { name }) => !node.subgraph?.inputs.some((input) => input.name === name);
+
+/** Those that the user sets. A seed that changes by itself at each Run is not among them. */
+function values(place) {
+  const { node } = place;
+  const isSent = (widget) => (node.subgraph ? widget.options?.serialize : widget.serialize) !== false;
+  return (SHOWS.test(node.type) ? [] : (node.widgets ?? []))
+    .filter((widget) => isOwn(node, widget) && isSent(widget) && !SHOWS.test(widget.name) && !rolls(widget))
+    .flatMap((widget) => {
+      const { origin, widget: outer } = feed(place, inputOf(node, widget.name));
+      return origin || (outer && rolls(outer)) ? [] : [`${widget.name} ${JSON.stringify((outer ?? widget).value)}`];
+    });
+}
+
+/** A line for each wire, and for each node on a wire and each of its values, so that a note counts for nothing. */
 function lines(graph) {
-  const links = [...graph.links.values()];
-  const wired = new Set(links.flatMap((link) => [String(link.origin_id), String(link.target_id)]));
-  const input = (link) => graph.getNodeById(link.target_id)?.inputs[link.target_slot]?.name ?? link.target_slot;
-  const nodes = graph.nodes.filter((node) => wired.has(String(node.id)));
+  const [places, names, copies] = [placed(graph), new Map(), {}];
+  for (const place of places) {
+    const { id } = place.node;
+    names.set(pathOf(place), `${id}/${(copies[id] = (copies[id] ?? 0) + 1)}`);
+  }
+  const wires = places.flatMap((place) =>
+    (place.node.inputs ?? [])
+      .filter((input) => isOwn(place.node, input))
+      .map((input) => ({ ...feed(place, input), target: pathOf(place), input: input.name }))
+      .filter((wire) => wire.origin),
+  );
+  const wired = new Set(wires.flatMap(({ origin, target }) => [origin, target]));
+  const describe = (place) => {
+    const { node, around } = place;
+    if (node.subgraph) return values(place);
+    const mode = [...around, node].find((each) => each.mode)?.mode ?? 0; // such as bypassed
+    return wired.has(pathOf(place)) ? [`${node.type} ${mode}`, ...values(place)] : [];
+  };
   return [
-    ...links.map((link) => `${link.origin_id} ${link.origin_slot} ${link.target_id} ${input(link)}`),
-    ...nodes.map((node) => `${node.id} ${node.type} ${node.mode} ${JSON.stringify(values(node))}`),
-    ...nodes.flatMap((node) => (node.subgraph ? lines(node.subgraph) : [])),
+    ...wires.map(({ origin, slot, target, input }) => `${names.get(origin)} ${slot} ${names.get(target)} ${input}`),
+    ...places.flatMap((place) => describe(place).map((line) => `${names.get(pathOf(place))} ${line}`)),
   ];
 }
 

@@ -4,23 +4,16 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { addBox, boxOf, guarded, STYLE } from "./box.js";
 import { allNodes, digest } from "./graph.js";
+import { graphsOf, remember, restoreTabs } from "./tabs.js";
 
 // An edit, a prompt's start, a node's report, and a prompt's end or a reconnection.
 const OCCASIONS = ["graphChanged", "execution_start", "h3-packs.summary", "status"];
 const PAUSE = 50; // milliseconds, in which several occasions become one request
-const MOST_GRAPHS = 64; // that a tab remembers
 
-// The digests of the graphs that have run in each tab. A workflow's id would not do: copies of a template share it.
-const graphsOfTab = new WeakMap();
 const queueing = new Map(); // the graph of each press of Run whose prompts are on their way, by its request id
 
 const openTab = () => app.extensionManager.workflow.activeWorkflow ?? app;
 const ourNodes = () => allNodes(app.rootGraph).filter(boxOf);
-
-function remember(tab, graph) {
-  const others = (graphsOfTab.get(tab) ?? []).filter((other) => other !== graph);
-  graphsOfTab.set(tab, [...others, graph].slice(-MOST_GRAPHS));
-}
 
 async function post(route, request) {
   const response = await api.fetchApi(route, { method: "POST", body: JSON.stringify(request) });
@@ -34,9 +27,9 @@ let [timer, asked] = [0, 0];
 async function ask(number) {
   const [nodes, tab] = [ourNodes(), openTab()];
   if (!nodes.length) return;
-  for (const node of nodes) boxOf(node).mount();
+  for (const node of nodes) guarded(() => boxOf(node).mount())();
   const graph = digest(app.rootGraph);
-  const shown = await post("/h3-packs/shown", { graph, earlier: graphsOfTab.get(tab) ?? [] });
+  const shown = await post("/h3-packs/shown", { graph, earlier: graphsOf(tab, graph) });
   if (number !== asked) return; // the graph has changed since, and a later answer is on its way
   if (tab !== openTab()) return refresh();
   if (Object.values(shown).some((said) => said.current)) remember(tab, graph);
@@ -71,6 +64,7 @@ async function afterQueueing({ detail }) {
 // The front end catches what these throw.
 app.registerExtension({
   name: "h3-packs.summary",
+  init: restoreTabs,
   setup() {
     document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
     for (const occasion of OCCASIONS) api.addEventListener(occasion, refresh);
