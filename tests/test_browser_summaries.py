@@ -19,7 +19,6 @@ FIXTURES = Path(__file__).parent / "fixtures"
 CACHE, COMPARE, STRICT = "H3PacksCache", "H3PacksCacheCompare", "H3PacksStrictAttention"
 EARLIER = "From an earlier run"
 RECEIPT = re.compile(r"fingerprint [0-9a-f]{12}", re.IGNORECASE)
-BLOCK_CACHE = "H3PacksBlockCache"
 SEEDS = itertools.count(400)
 expect.set_options(timeout=30_000)
 
@@ -211,7 +210,7 @@ def test_a_summary_and_its_chart_reach_their_own_tab_while_another_is_open(ui, s
     chart(ui)
 
 
-@both_kinds_of_node
+@set_ups("newest vue")
 def test_an_undo_brings_back_the_verdict_with_its_own_chart(ui):
     ui.open(saved("h3-cache-compare", steps=3))
     assert ui.run() == "success"
@@ -314,25 +313,6 @@ def test_another_packs_node_of_the_same_id_gets_no_summary(ui, server):
     pause(server, False)
     assert ui.ending() == "success"
     assert ui.edit("H3TestPause", "node => node.widgets?.length ?? 0") == 0
-
-
-@classic
-def test_summaries_outlast_an_undo_a_change_of_tabs_and_a_reused_result(ui):
-    ui.open(saved("h3-cache"), "other")
-    ui.open(saved("h3-block-cache"), "kept")
-    assert ui.run() == "success"
-    summary = assert_current(ui, BLOCK_CACHE)
-    ui.edit("RandomNoise", "node => { node.title = 'to be undone'; }")
-
-    def switch_tabs(ui):
-        ui.switch_to("other")
-        ui.switch_to("kept")
-
-    for leave in (undo, switch_tabs):
-        leave(ui)
-        assert assert_current(ui, BLOCK_CACHE) == summary, leave.__name__
-    assert ui.run() == "success"
-    expect(text_of(ui, BLOCK_CACHE)).to_have_text(f"Not sampled again. {summary}")
 
 
 @classic

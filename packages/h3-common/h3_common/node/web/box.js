@@ -101,7 +101,7 @@ class Box {
     return this.said.current ? text : `${EARLIER}\n${text}`;
   }
 
-  /** Put the element on the page where an older front end, such as 1.47, forgets to. On 1.62 this does nothing. */
+  /** Put the element on the page where the front end forgets to. It offers no call for that, so this may fail alone. */
   mount() {
     const { node } = this;
     if (!node.graph) return;
@@ -112,7 +112,7 @@ class Box {
       node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1])]);
       pushDown(node);
     }
-    // After an undo, a Vue node goes on showing the element of the node that had its id before.
+    // On front end 1.47, after an undo a Vue node goes on showing the element of the node that had its id before.
     const shown = document.querySelector(`[data-node-id="${CSS.escape(node.id)}"] .${TYPE}`);
     if (node.graph === app.canvas.graph && shown && shown !== this.element) shown.replaceWith(this.element);
   }
