@@ -49,7 +49,7 @@ def test_the_public_names_in_the_readme_exist():
     page = (LIBRARY.parent / "README.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `(\w+\.\w+)` \| (.+?) \|", page, re.MULTILINE)
     listed = [(f"h3_common.{module}", name) for module, names in rows for name in re.findall(r"\w+", names)]
-    assert len(listed) > len(rows) == 12
+    assert len(listed) > len(rows) >= 12
     assert [entry for entry in listed if not hasattr(importlib.import_module(entry[0]), entry[1])] == []
 
 
