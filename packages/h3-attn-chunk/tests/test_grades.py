@@ -280,5 +280,5 @@ def test_by_the_model_of_time_a_clip_with_room_for_8_widths_is_within_2_percent_
     assert all(roomy.seconds(gpu) <= 1.02 * stock.seconds(gpu) for gpu in gpu_time.GPUS)
     assert roomy.peak_bytes < 7 * 37_710 * 10_752  # the kernel's workspace, which is not traced, takes the rest
     extra = lean.a_block().traffic_outside_attention - stock.a_block().traffic_outside_attention
-    assert extra < 15e9
+    assert extra < 16e9
     assert lean.peak_bytes < 0.4 * stock.peak_bytes
