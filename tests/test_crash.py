@@ -24,7 +24,7 @@ def test_a_server_that_dies_in_the_middle_of_a_write_goes_on_to_the_same_clip(tm
     with running(tmp_path / "server.log", custom_nodes=[Path(__file__).parent / "fixtures/crash.py"]) as server:
         undisturbed = server.run(in_two_passes(resumable=False))
         clip, first_pass = saved_clip(server, undisturbed), int(undisturbed.readings[0]["evaluations"])
-        server.request("/h3-test/crash", [first_pass + 2, False])
+        server.request("/h3-test/crash", first_pass + 2)
         with pytest.raises(ServerError, match="stopped in the middle"):
             server.run(in_two_passes(resumable=True))
         folder = server.base / "user/__h3_resume"

@@ -41,10 +41,11 @@ def _rows(shapes: list[Shape], user_folder: Path) -> Iterator[list[object]]:
         (folder / f"{number // 20:064x}.{number % 20}.safetensors").touch()
     hollow = weights.random_model(weights.SMALL, 1)
     hollow.set_model_compute_dtype(torch.bfloat16)  # as on a GPU
-    hollow.add_object_patch("diffusion_model._forward", lambda latents, *_, **__: list(latents))
+    # On the class, because H3 Resume keeps nothing of a model whose forward a node has replaced.
+    at_once = patch.object(type(hollow.model.diffusion_model), "_forward", lambda _, latents, *__, **___: list(latents))
     for shape in shapes:
         job = Job(shape=shape, sampler="euler", steps=_STEPS)
-        with summaries.collected_facts() as facts:
+        with at_once, summaries.collected_facts() as facts:
             keeping, reading = (_seconds_a_call(resuming(hollow), job) for _ in range(2))
         size = facts[-1]["kept_bytes"] / _STEPS
         copying = (

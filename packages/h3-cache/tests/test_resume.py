@@ -201,6 +201,21 @@ def test_the_hosts_skip_layer_guidance_resumes(tiny):
     assert_resumes(guided, JOB, 3)
 
 
+def test_the_control_network_of_later_hosts_resumes_unless_it_hides_a_cache(tiny, shown):
+    class MiniMaxH3FunControlBlockPatch:
+        __module__, __qualname__ = "/comfy_extras/nodes_minimax_h3", "MiniMaxH3FunControlBlockPatch"
+        previous = None
+
+        def __call__(self, args, extra):
+            return self.previous(args, extra) if self.previous else extra["original_block"](args)
+
+    tiny.set_model_patch_replace(control := MiniMaxH3FunControlBlockPatch(), "dit", "double_block", 0)
+    assert_resumes(tiny, JOB, 3)
+    control.previous = lambda args, extra: extra["original_block"](args)
+    sample(resuming(tiny, "another job"), JOB)
+    assert "No step is kept, because another node" in shown[-1]
+
+
 def test_an_adaptive_sampler_resumes_to_the_bit(tiny):
     from comfy.samplers import ksampler
 
