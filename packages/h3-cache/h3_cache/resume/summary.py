@@ -71,7 +71,7 @@ class Summary:
         if lines:
             return lines
         if moment == "running":
-            return ["Each step is kept as it ends, so that a cancel or a crash loses at most one."]
+            return ["Each step is kept as it ends, so that the run can go on after a cancel or a crash."]
         if not progress.on_disk:
             return ["No step was kept."]
         if progress.on_disk < progress.calls:
