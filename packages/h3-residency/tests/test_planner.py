@@ -52,7 +52,7 @@ def test_it_runs_with_nothing_connected(node, strategy, gib):
     ("strategy", "line"),
     [
         ("faster", "faster asks for 2.0 GiB, so the 5.0 GiB already reserved stays in force."),
-        ("minimum_memory", "minimum_memory asks for 6.0 GiB, which takes effect only through H3 Apply Policy."),
+        ("minimum_memory", "minimum_memory asks for 6.0 GiB, which takes effect only if a node applies vram_policy."),
         ("report_only", "report_only changes nothing, and recommends 4.0 GiB as a reserve."),
     ],
 )

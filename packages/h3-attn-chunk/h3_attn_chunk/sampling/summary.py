@@ -62,7 +62,7 @@ def _what_happened(state: dict[str, Any]) -> str:
     if not state["finished"]:
         return "The run did not finish." if state["started"] else "The model has not run yet."
     if state["mode"] == STOCK:
-        return "The model ran as it is."
+        return "The model ran as it would without this node."
     if not peak:
         return "The run had no step to compute."
     used = f"Sampling took {'' if state['peak_measured'] else 'an estimated '}{size(peak)} of working memory"
@@ -87,6 +87,6 @@ def _details(state: dict[str, Any]) -> list[str]:
         lines.append(f"Splitting attention is off: {state['reason']}")
     if state["pauses_compile"]:
         lines.append("torch.compile is paused for this run, as blocks that run in parts are not compiled")
-    lines += [f"Another pack's code was tried on samples: {code}" for code in state["unproved"]]
+    lines += [f"Another pack's code was tested on small pieces only: {code}" for code in state["unproved"]]
     lines += [f"Was given the clip in parts: {wrapper}" for wrapper in state["wrappers"]]
     return lines + [f"Ran whole: {part}" for part in state["stock_parts"]]

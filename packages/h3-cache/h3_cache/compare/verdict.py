@@ -43,7 +43,8 @@ def verdict(
     if not all(stock.finite):
         return [
             f"No verdict: the stock run's {_broken(stock)} came out broken (NaN), even without the patch.",
-            "Check that sigmas falls at every step and ends in a single 0, and that the model does not run in fp16.",
+            "Check your scheduler: its sigmas must get smaller at every step, and only the last may be 0. "
+            "Also check that the model does not run in fp16.",
         ]
     if not all(patched.finite):
         return [
@@ -60,7 +61,7 @@ def verdict(
     is_same = min(patched.decibels) == math.inf
     gains = f"The patched run {_pace(stock, patched)}{_memory(stock, patched)}."
     if patch is PatchKind.NONE:
-        advice = "Both inputs have the same model. Wire the patch to patched_model only."
+        advice = "Both inputs have the same model. Take stock_model from before the node that you are testing."
     elif patch is PatchKind.CACHE and patched.work >= stock.work and same_cost >= stock.steps:
         advice = "The cache skipped nothing in this run, so it saved nothing. Its own summary says why."
     elif same_cost > stock.steps:

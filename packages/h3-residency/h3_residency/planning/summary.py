@@ -75,4 +75,4 @@ def _reserve(report: Report) -> str:
             return f"The strategy {strategy} reserves {amount} while the model samples."
         case False:
             return f"The strategy {strategy} asks for {amount}, but no node takes vram_policy to apply it."
-    return f"The strategy {strategy} asks for {amount}, which takes effect only through H3 Apply Policy."
+    return f"The strategy {strategy} asks for {amount}, which takes effect only if a node applies vram_policy."
