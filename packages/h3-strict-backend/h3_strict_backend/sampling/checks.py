@@ -1,37 +1,31 @@
-"""The end of a model call: read its errors and times with one wait for the device, and stop a run that is noise."""
+"""The end of a model call: read its errors and times from the device, and stop a run that is noise."""
 
 import math
 import statistics
-from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from .. import tuning
 from ..evidence.reference import root_mean, worst
 from ..records import CallRecord, SparseAnswer
 
-Read = Callable[[list[Tensor]], list[list[float]]]
-
 
 def conclude(record: CallRecord, dense_mode: str, inner: int) -> None:
     """Turn what the call left on the device into plain values in `record.found`. A row of q has `inner` values."""
-    dense = (group for _, groups in record.dense_checks.values() for group in groups)
-    read = _read_at_once([*dense, *(record.sparse.squared_errors() if record.sparse else ())])
     for block, (streams, groups) in record.dense_checks.items():
-        errors = root_mean(streams, read(groups))
+        errors = root_mean(streams, torch.cat(groups).tolist())
         first = not record.run.dense_errors and not record.found.dense_errors
         _require_no_dense_noise(dense_mode, block, worst(errors), first)
         record.found.dense_errors[str(block)] = errors
-    _conclude_sparse(record, read, inner)
+    _conclude_sparse(record, inner)
 
 
-def _conclude_sparse(record: CallRecord, read: Read, inner: int) -> None:
+def _conclude_sparse(record: CallRecord, inner: int) -> None:
     sparse, found = record.sparse, record.found
     if sparse is None:
         return
     for index, name, block in sparse.blocks:
-        found.roughness[name], errors = block.outcome(sparse.roughness_of(name), read)
+        found.roughness[name], errors = block.outcome(sparse.roughness_of(name))
         if not block.choice:
             continue
         if math.isinf(worst(errors)):
@@ -54,13 +48,6 @@ def _conclude_sparse(record: CallRecord, read: Read, inner: int) -> None:
     found.sparse_queries = sum(queries for _, is_sparse, queries in times if is_sparse)
     if paces := [seconds / queries for seconds, is_sparse, queries in times if queries and not is_sparse]:
         found.dense_paces.append(statistics.median(paces))  # The median leaves out any warming up.
-
-
-def _read_at_once(tensors: list[Tensor]) -> Read:
-    """The tensors are `[heads, streams]`. The result joins some of them into one list of heads."""
-    flat = iter(torch.cat([tensor.flatten() for tensor in tensors]).tolist() if tensors else ())
-    values = {id(each): [[next(flat) for _ in range(each.shape[1])] for _ in range(len(each))] for each in tensors}
-    return lambda groups: [head for group in groups for head in values[id(group)]]
 
 
 def _require_no_dense_noise(mode: str, block: int, error: float, first: bool) -> None:

@@ -74,8 +74,7 @@ def details(settings: SparseSettings, record: RunRecord, facts: Facts) -> Iterat
     for stream, name in ((PICTURE, "picture"), (REFERENCE_VIDEO, "reference video")):
         if (error := facts["error"].get(stream)) is not None:
             where = next(answer for answer in answers if answer["errors"].get(stream) == error)
-            above = ", which is above max_sparse_error" * (error > tuning.CEILING_SLACK * settings.ceiling)
-            yield f"Worst {name} error: {error:.2g}, in block {where['block']} of step {where['step'] + 1}{above}"
+            yield f"Worst {name} error: {error:.2g}, in block {where['block']} of step {where['step'] + 1}"
     forms = Counter(answer["form"] for answer in answers).most_common()
     yield "The picture was grouped " + ", ".join(f"{_FORMS[form]} in {n / len(answers):.0%}" for form, n in forms)
     if mended := sum(answer["dense_heads"] > 0 for answer in answers):

@@ -7,8 +7,8 @@ follows from earlier steps and from the heads before it.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import tuning
@@ -16,8 +16,6 @@ from ..evidence.reference import PICTURE, REFERENCE_VIDEO, SOUND, Errors, Refere
 from . import sol
 from .choice import Choice, Roughness, roughness
 from .order import Order
-
-_AS_GIVEN, _MENDED = "as the kernel gave it", "after mending"
 
 
 def checked_queries(order: Order, heads: int) -> Sample:
@@ -39,8 +37,10 @@ class SparseBlock:
     to_try: Sequence[str]
     heads_seen: int = 0
     dense_heads: int = 0  # that were computed again, as their error did not fit under the ceiling
-    squared_errors: dict[str, list[Tensor]] = field(default_factory=dict)  # of the answer and of each trial, by group
-    _spent: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])  # the squared errors so far, by stream
+    # Squared errors by stream: each head's as the kernel answered, and in the trial of each form.
+    _answered: list[list[float]] = field(default_factory=list)
+    _tried: dict[str, list[list[float]]] = field(default_factory=dict)
+    _spent: dict[str, float] = field(default_factory=dict)  # their sum over the heads that stay sparse
 
     @property
     def heads_left(self) -> int:
@@ -49,18 +49,13 @@ class SparseBlock:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dense: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
         """The next heads, from `[1, heads, rows, head_dim]` to `[1, rows, heads × head_dim]`."""
         assert self.choice
-        first, reference = self.heads_seen, self._reference(q, k, v)
+        reference = self._reference(q, k, v)
         self.try_forms(q, k, v)
         result = self._sparse(q, k, v, self.choice.form, self.choice.kept)
-        errors = self._note(_AS_GIVEN, reference.squared_errors(result))
-        if too_rough := [
-            head for head, streams in enumerate(errors.tolist()) if not self._admits(first + head, streams)
-        ]:
-            for head in too_rough:
+        for head, squared_errors in enumerate(reference.squared_errors(result).tolist()):
+            if not self._admits(squared_errors):
                 result.unflatten(2, (q.shape[1], -1))[:, :, head] = dense(*(x[:, head : head + 1] for x in (q, k, v)))
-            self.dense_heads += len(too_rough)
-            errors = reference.squared_errors(result)
-        self._note(_MENDED, errors)
+                self.dense_heads += 1
         return result
 
     def try_forms(self, q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -70,25 +65,26 @@ class SparseBlock:
         if self.to_try and heads > 0:
             q, k, v = (x[:, :heads] for x in (q, k, v))
             reference = self._reference(q, k, v)
-            for form in self.to_try:
-                self._note(form, reference.squared_errors(self._sparse(q, k, v, form, tuning.TRIED_KEPT)))
+            tried = [reference.squared_errors(self._sparse(q, k, v, form, tuning.TRIED_KEPT)) for form in self.to_try]
+            for form, squared_errors in zip(self.to_try, torch.stack(tried).tolist(), strict=True):
+                self._tried.setdefault(form, []).extend(squared_errors)
         self.heads_seen += count
 
-    def outcome(self, known: Roughness, read: Callable[[list[Tensor]], Any]) -> tuple[Roughness, Errors]:
-        """What is now known of the block, and the errors of its answer. `read` joins groups into a list of heads."""
-        found = {name: root_mean(self.sample.counts, read(groups)) for name, groups in self.squared_errors.items()}
-        learnt = {form: value for form, value in known.items() if form not in found}
-        for form in self.to_try:
-            if not _is_noise(found[form]):
-                learnt[form] = roughness(_in_the_videos(found[form]), tuning.TRIED_KEPT)
+    def outcome(self, known: Roughness) -> tuple[Roughness, Errors]:
+        """What is now known of the block, and the errors of its answer. They are infinite if the kernel gave noise."""
+        streams, learnt = self.sample.counts, {form: value for form, value in known.items() if form not in self._tried}
+        for form, squared_errors in self._tried.items():
+            if not _is_noise(errors := root_mean(streams, squared_errors)):
+                learnt[form] = roughness(_in_the_videos(errors), tuning.TRIED_KEPT)
         if not self.choice:
             return learnt, {}
-        if _is_noise(found[_AS_GIVEN]):
-            return learnt, dict.fromkeys(found[_AS_GIVEN], math.inf)
+        if _is_noise(errors := root_mean(streams, self._answered)):
+            return learnt, dict.fromkeys(streams, math.inf)
         # All heads have now told how rough the block is. The trial still says how the forms compare.
-        measured = roughness(_in_the_videos(found[_AS_GIVEN]), self.choice.kept)
+        measured = roughness(_in_the_videos(errors), self.choice.kept)
         factor = measured / learnt.get(self.choice.form, measured)
-        return {form: value * factor for form, value in learnt.items()}, found[_MENDED]
+        left = {stream: math.sqrt(self._spent.get(stream, 0) / self.heads_seen) for stream in streams}
+        return {form: value * factor for form, value in learnt.items()}, left
 
     def _reference(self, q: Tensor, k: Tensor, v: Tensor) -> Reference:
         return Reference(q, k, v, self.sample.of_heads(self.heads_seen, q.shape[1]), fused)
@@ -96,16 +92,14 @@ class SparseBlock:
     def _sparse(self, q: Tensor, k: Tensor, v: Tensor, form: str, kept: float) -> Tensor:
         return sol.attend(q, k, v, form, kept, self.order.exact_tiles, self.copies)
 
-    def _note(self, name: str, squared_errors: Tensor) -> Tensor:
-        self.squared_errors.setdefault(name, []).append(squared_errors)
-        return squared_errors
-
-    def _admits(self, head: int, squared_errors: list[float]) -> bool:
-        """Whether this head's error fits the block's allowance, of which a part is held back for the later heads."""
-        heads = len(self.sample.rows)
-        allowance = (heads - tuning.HELD_BACK * (heads - 1 - head)) * (tuning.CEILING_SLACK * self.ceiling) ** 2
-        spent = [before + error for before, error in zip(self._spent, squared_errors, strict=False)]
-        if fits := max(spent) <= allowance:
+    def _admits(self, squared_errors: list[float]) -> bool:
+        """Whether the next head's error fits the block's allowance, less what is held back for the later heads."""
+        self._answered.append(squared_errors)
+        heads, later = len(self.sample.rows), len(self.sample.rows) - len(self._answered)
+        allowance = (heads - tuning.HELD_BACK * later) * (tuning.CEILING_SLACK * self.ceiling) ** 2
+        by_stream = zip(self.sample.counts, squared_errors, strict=True)
+        spent = {stream: self._spent.get(stream, 0) + error for stream, error in by_stream}
+        if fits := max(spent.values()) <= allowance:
             self._spent = spent
         return fits
 

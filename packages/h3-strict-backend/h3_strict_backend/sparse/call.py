@@ -1,7 +1,6 @@
 """Mode `sparse` in one model call: which attention is sparse, and when the rows are moved."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -114,9 +113,6 @@ class SparseCall:
         if is_read:
             permute_(result["img"], self.order.places)
             self.in_order = False
-
-    def squared_errors(self) -> Iterable[Tensor]:
-        return (group for *_, block in self.blocks for groups in block.squared_errors.values() for group in groups)
 
     def frames_to_be_sparse(self) -> int | None:
         """The length from which a clip of this width and height would reach `sparse_from_rows`."""
