@@ -11,6 +11,7 @@ from h3_kit import gpu_time
 from h3_kit.bench import gpu_time as bench
 from h3_kit.gpu_time import RTX_4090, hollow, published
 from h3_kit.gpu_time.cards import Kernel
+from h3_kit.gpu_time.kernels import SparseCall
 from h3_kit.gpu_time.recorder import RECORDER
 from h3_kit.gpu_time.timeline import BlockStart, Python, Trace, Wait
 from h3_kit.sampling import REAL_CLIPS, Job, Shape
@@ -83,6 +84,16 @@ def test_the_hosts_node_is_sparse_after_its_dense_start_in_one_call_a_block():
     assert max(call.waits for call in calls) < 1
     short = gpu_time.trace(gpu_time.host_sparse, replace(JOB, shape=Shape(7, 30, 54, 37)), blocks=3)
     assert short.counts().sparse_calls == 0
+
+
+def test_extra_tokens_cost_no_less_where_fewer_tiles_are_kept_and_no_more_where_more_are_exact():
+    def extra(kept, exact_tiles):
+        calls = (SparseCall(56, 64000, 64000, 128, 1, (0, exact_tiles), (0, 0), kept, tokens) for tokens in (0, 64))
+        without, with_them = (call.kernels(gpu_time.Answers())[-1].operations for call in calls)
+        return with_them - without
+
+    assert extra(0.05, 0) == pytest.approx(extra(0.2, 0))
+    assert extra(0.2, 500) == pytest.approx(extra(0.2, 0) / 2)
 
 
 def test_a_check_of_the_sparse_kernel_finds_the_error_that_is_stated():

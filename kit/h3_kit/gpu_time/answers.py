@@ -12,7 +12,9 @@ import numpy as np
 ByBlock = Mapping[int, float]  # Blocks between those given are interpolated.
 
 _ERROR = {0: 0.102, 8: 0.137, 16: 0.150, 24: 0.176, 32: 0.210, 40: 0.260, 49: 0.142}
-_WITH_CUBES = {0: 0.89, 24: 0.68, 32: 0.92, 40: 0.88, 49: 0.75}
+# Cubes gain much less early in a run than late. A run has both, so it gets the mean of steps 4 and 15 of 16.
+_EARLY_CUBES, _LATE_CUBES = 0.97, {0: 0.89, 24: 0.68, 32: 0.92, 40: 0.88, 49: 0.75}
+_WITH_CUBES = {block: (_EARLY_CUBES + late) / 2 for block, late in _LATE_CUBES.items()}
 _WITH_TOKEN_AUG = {0: 0.60, 24: 0.71, 32: 0.68, 40: 0.61, 49: 1.32}
 
 

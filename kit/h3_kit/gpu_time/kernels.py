@@ -22,7 +22,9 @@ _NEIGHBOURS = 1.5  # Of the three tiles there, half are taken to be among the be
 _SPARSE_TILES_AT_ONCE = 3  # on one multiprocessor, so that each runs at a third of its speed
 # In bytes for each value of q, k and v. Together they are fitted to the sparse kernel's 19 ms before its exact stage.
 _QUANTISING, _ROUTING = 11 / 3, 8.3 / 3
-_TOKEN_AUG_COST = 1.1  # published: it adds a tenth to a call
+# Published: `token_aug` adds a tenth to a call, which keeps a fifth of the tiles. It searches the keys that were left
+# out, so this is a share of the pairs that are not exact anyway, however many of them are kept.
+_TOKEN_SEARCH = 0.02
 # Estimated from kitchen's `sol_key_order`: its launches, and its traffic in bytes for each value of k.
 _ORDERING_LAUNCHES, _ORDERING = 120, 8
 _ROWS_A_LINE = 2  # Short rows that lie apart use half of each line of memory that they touch.
@@ -48,15 +50,19 @@ class SparseCall(NamedTuple):
 
     def share(self, answers: Answers) -> float:
         """Of all pairs of a query and a key, those that are computed exactly."""
-        exact_keys, exact_queries = _part(self.sink_blocks, self.keys), _part(self.sink_q, self.queries)
         routed = min(1.0, self.routed_share(answers) + self.token_aug / self.keys)
-        return 1 - (1 - exact_keys) * (1 - exact_queries) * (1 - routed)
+        return 1 - self._open_pairs * (1 - routed)
+
+    @property
+    def _open_pairs(self) -> float:
+        """The share of the pairs that are not exact anyway."""
+        return (1 - _part(self.sink_blocks, self.keys)) * (1 - _part(self.sink_q, self.queries))
 
     def kernels(self, answers: Answers) -> list[Kernel]:
         """Those that follow the quantising of q, k and v."""
         values = self.heads * self.head_dim * (self.queries + 2 * self.keys)
-        pairs = self.heads * self.queries * self.keys * (self.share(answers) + self.key_order / TILE)
-        operations = 4 * pairs * self.head_dim * (_TOKEN_AUG_COST if self.token_aug else 1)
+        share = self.share(answers) + self.key_order / TILE + bool(self.token_aug) * _TOKEN_SEARCH * self._open_pairs
+        operations = 4 * self.heads * self.queries * self.keys * share * self.head_dim
         exact_tile = 4 * TILE * self.keys * self.head_dim * (self.sink_q[1] > self.sink_q[0])
         tiles = self.heads * math.ceil(self.queries / TILE)
         ordering = Kernel("key order", self.heads * self.keys * self.head_dim * _ORDERING / _ORDERING_LAUNCHES)

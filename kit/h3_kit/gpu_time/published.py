@@ -23,7 +23,7 @@ class Check(NamedTuple):
     job: str
     published: float
     modelled: float
-    fitted: bool = False  # whether a constant of the model was chosen to give this figure
+    fitted: bool = False  # whether a constant was chosen, or a cost added, with this figure in view
 
     @property
     def miss(self) -> float:
@@ -72,7 +72,8 @@ def _small_card() -> Iterator[Check]:
     with_sage = sage.seconds(merged_lora=True)
     yield Check(f"{step}: default attention", 40.7, default.seconds(merged_lora=True))
     yield Check(f"{step}: Sage", 24.8, with_sage, fitted=True)
-    yield Check(f"{step}: all but attention", 9.6, with_sage - _block_ms(sage, _IN_ATTENTION) * BLOCKS / 1000)
+    rest = with_sage - _block_ms(sage, _IN_ATTENTION) * BLOCKS / 1000
+    yield Check(f"{step}: all but attention", 9.6, rest, fitted=True)  # It misses without the LoRA's merging.
 
 
 def _block_ms(run: Trace, names: tuple[str, ...] | None = None) -> float:
