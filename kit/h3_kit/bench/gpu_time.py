@@ -1,11 +1,20 @@
 """Every node that changes sampling, alone and stacked, by the model of a GPU's time. Nothing here is measured."""
 
+import atexit
+import gc
+import multiprocessing
+import os
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
+
+import torch
 
 from .. import gpu_time, host
 from ..gpu_time import GPUS, Gpu, Trace, published
+from ..gpu_time.timeline import GIB
 from ..sampling import REAL_CLIPS, Job
 from ..server import PACKS
 from ..stack import wired
@@ -13,6 +22,7 @@ from . import Settings, table
 
 Patch = Callable[[Any], Any]
 _ROOMY = gpu_time.RTX_4090._replace(gib=96)
+_MOST_WORKERS = 4  # Each loads ComfyUI.
 
 
 def node(pack: str, node_id: str, *inputs: Any) -> Patch:
@@ -39,6 +49,7 @@ class Setup(NamedTuple):
     plans: bool = False  # whether what it does depends on the card's memory
     blocks: int = 0  # to trace. 0 is for nodes that treat all blocks and all steps alike: three of each then serve.
     attention: str = "sage"
+    in_groups: bool = False  # whether `sparse` gets a few heads at a time. On a large card it may then stay dense.
 
     def trace(self, job: Job, gpu: Gpu = _ROOMY) -> Trace:
         def wire(model: Any) -> Any:
@@ -68,7 +79,7 @@ SETUPS = (
     Setup("Fit", (FIT,), plans=True),
     Setup("Apply Policy", (lambda model: wired(model, ["policy"]),)),
     Setup("Block Cache", (BLOCK_CACHE,), blocks=50),
-    Setup("`sparse` + `low_vram`", (strict("sparse"), low_vram("low_vram")), blocks=6),
+    Setup("`sparse` + `low_vram`", (strict("sparse"), low_vram("low_vram")), blocks=6, in_groups=True),
     Setup("`sparse` + Block Cache + Fit", (strict("sparse"), BLOCK_CACHE, FIT), plans=True, blocks=14),
     Setup("Stock", steps=20),
     Setup("Cache", (CACHE,), steps=20, blocks=3),
@@ -96,24 +107,40 @@ def run(settings: Settings) -> None:
             for check in published.checks()
         ),
     )
-    chosen = dict(list(jobs().items())[:1]) if settings.quick else jobs()
-    setups = [setup._replace(blocks=min(3, setup.blocks)) for setup in SETUPS] if settings.quick else SETUPS
-    table(
-        f"Modelled seconds of sampling on an {' / '.join(gpu.name for gpu in GPUS)}, with int8 weights and Sage. "
-        "A run in brackets does not fit that card",
-        ["Nodes", "Steps", *chosen],
-        ([setup.name, setup.steps, *(_on_each_card(setup, job) for job in chosen.values())] for setup in setups),
-    )
+    names = list(jobs())[: 1 if settings.quick else None]
+    workers = 1 if settings.quick else min(_MOST_WORKERS, os.cpu_count() or 1)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker) as pool:
+        table(
+            f"Modelled seconds of sampling on an {' / '.join(gpu.name for gpu in GPUS)}, with int8 weights and Sage. "
+            "A run in brackets does not fit that card",
+            ["Nodes", "Steps", *names],
+            pool.map(partial(_row, names, settings.quick), range(len(SETUPS))),
+        )
+
+
+def _start_worker() -> None:
+    host.prompt_server()
+    torch.set_num_threads(1)
+    gc.freeze()  # A trace makes so many objects that Python would search all of the host for garbage again and again.
+    atexit.register(gc.unfreeze)  # The host's models must be collected before its modules are.
+
+
+def _row(names: list[str], quick: bool, index: int) -> list[object]:
+    setup = SETUPS[index]
+    if quick:
+        setup = setup._replace(blocks=min(3, setup.blocks))
+    return [setup.name, setup.steps, *(_on_each_card(setup, jobs()[name]) for name in names)]
 
 
 def _on_each_card(setup: Setup, job: Job) -> str:
-    """Cards on which the nodes would do the same share one trace."""
-    traces: dict[float, Trace] = {}
-    cells = []
+    """A smaller card gets a trace of its own only where a node could choose otherwise on it."""
+    traced_on = GPUS[0] if setup.plans else _ROOMY
+    trace, cells = setup.trace(job, traced_on), []
     for gpu in GPUS:
-        traced_on = gpu if setup.plans else _ROOMY
-        if traced_on.gib not in traces:
-            traces[traced_on.gib] = setup.trace(job, traced_on)
-        seconds = f"{setup.seconds(traces[traced_on.gib], gpu):,.0f}"
-        cells.append(seconds if traces[traced_on.gib].fits(gpu) else f"({seconds})")
+        if setup.plans and gpu.gib < traced_on.gib and trace.peak_bytes > gpu.gib * GIB / 2:
+            trace, traced_on = setup.trace(job, gpu), gpu
+        elif setup.in_groups and gpu.name != traced_on.name and not trace.counts().sparse_calls:
+            trace = setup.trace(job, gpu._replace(gib=_ROOMY.gib))
+        seconds = f"{setup.seconds(trace, gpu):,.0f}"
+        cells.append(seconds if trace.fits(gpu) else f"({seconds})")
     return " / ".join(cells)

@@ -17,6 +17,7 @@ _LARGEST_REAL = 2**24  # A sampler's rehearsal needs real values in a whole late
 _FILL = "h3_kit_fill"  # an attribute of the storage, so that views share it
 _UNWRITTEN = object()
 _CONSTANTS = {"empty": _UNWRITTEN, "zeros": 0.0, "zero": 0.0, "ones": 1.0, "var": 0.0, "std": 0.0, "rms_norm": 1.0}
+_HOLDERS = (list, tuple, dict)
 _MADE: dict[Any, Any] = {}
 
 
@@ -61,8 +62,13 @@ def each_tensor(change: Callable[[Tensor], Any], value: Any) -> Any:
 def tensors(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
-    return [tensor for item in items for tensor in tensors(item)]
+    found = []
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, _HOLDERS) else ():
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, _HOLDERS) and item:
+            found += tensors(item)
+    return found
 
 
 def compute(func: Any, named: dict[str, Any], args: Any, kwargs: Any, targets: list[Tensor], on_card: bool) -> Any:

@@ -128,6 +128,10 @@ class CardEvent:
 class _Operations(TorchDispatchMode):
     """It sees the operations of which a call is made."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The recorder above it has done so, and doing it again for each operation is slow.
+
     def __init__(self) -> None:
         super().__init__()
         self.answers, self.block, self.makes_on_card = Answers(), 0, False

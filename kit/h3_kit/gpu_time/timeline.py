@@ -62,10 +62,10 @@ class Clock:
         self.python = self.card = self._link = self._buffer_is_free = 0.0
 
     def advance(self, event: Event) -> None:
-        if isinstance(event, Kernel):
-            self.card = max(self.card, self.python) + self._seconds(event)
-        elif isinstance(event, Python):
+        if isinstance(event, Python):
             self.python += event.seconds
+        elif isinstance(event, Kernel):
+            self.card = max(self.card, self.python) + self._seconds(event)
         elif isinstance(event, Wait):
             self.python = self.card = max(self.card, self.python) + self._crossing(event.copied) + _WAIT_SECONDS
         elif isinstance(event, Copy):
