@@ -3,6 +3,7 @@
 import random
 import re
 import statistics
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -44,6 +45,18 @@ def test_runs_in_which_skips_left_the_sound_behind_are_stocks(model, cache, run)
     assert sample(wired(model, [cache]), job).equals(sample(model, job))
 
 
+@pytest.mark.parametrize("sampler", ["lms", "ipndm_v"])
+def test_no_step_is_skipped_whose_answer_the_last_steps_multiply(shown, sampler):
+    """Skips in such steps left the sound 7 dB from stock's. A longer run has earlier steps to skip."""
+    model, job = mixture.load(4, 4), Job(sampler=sampler, seed=100, shape=sweep.SHAPE)
+    cached, short = wired(model, ["cache"]), replace(job, steps=8)
+    assert sample(cached, short).equals(sample(model, short))
+    assert "multiplies any error" in shown[-1]
+    clip, evaluations = sample_counted(cached, job)
+    assert evaluations <= 16
+    assert min(clip.decibels_from(sample(model, job))) > 30
+
+
 def test_a_shortened_step_leaves_an_undecided_sound_as_close_as_a_skipped_one():
     """With no prompt, the miniatures settle on a pitch only in mid-run. The span's guess alone lost 4 dB there."""
     model, lags = weights.load(miniature.checkpoint()), []
@@ -63,17 +76,21 @@ def test_the_audit_foresees_that_the_sounds_errors_grow_late_in_the_run(shown):
     assert risk / tolerance > 0.5 * int(re.search(r"sound (\d+)%", shown[-1])[1]) / 100
 
 
-def test_er_sde_skips_later_where_the_clip_is_decided_early():
+def test_er_sde_skips_later_where_the_clip_is_decided_early(shown):
+    """With this seed no group of values tips the other way. With others one does, which no audit foresees."""
     model, job = mixture.load(64, 64), Job(sampler="er_sde", seed=100, shape=Shape(4, 8, 8, 96))
     clip, evaluations = sample_counted(wired(model, ["cache"]), job)
     assert evaluations <= 16
     assert min(clip.decibels_from(sample(model, job))) > 25
+    assert "may still be visibly different" in shown[-1]
 
 
-def test_on_real_photographs_whose_first_steps_are_rough_none_of_eight_is_skipped():
+def test_on_real_photographs_whose_first_steps_are_rough_eight_steps_cost_and_lose_nothing():
     try:
         model = judge.load()
     except host.UsageError as error:
         pytest.skip(str(error))
     job = Job(seed=101, steps=8, sampler="euler", shape=judge.SHAPE)
-    assert sample_counted(wired(model, names=["cache"]), job)[1] == 8
+    clip, evaluations = sample_counted(wired(model, names=["cache"]), job)
+    assert evaluations == 8
+    assert clip.equals(sample(model, job))

@@ -80,7 +80,12 @@ class Sampling:
             refusal = str(reason)
         if self._agree(float(refusal is not None)):
             return refusal or ANOTHER_PROCESS
-        return replace(traits, leverage=self._agree(traits.leverage), fresh_noise=self._agree(traits.fresh_noise))
+        return replace(
+            traits,
+            leverage=self._agree(traits.leverage),
+            sensitive_levels=int(self._agree(traits.sensitive_levels)),
+            fresh_noise=self._agree(traits.fresh_noise),
+        )
 
 
 class Cache:
@@ -183,9 +188,7 @@ class ReplayingCache(Cache):
             reason = summary.main_reason(outcome.verdicts.values() if plan.steps else [plan.why_none()])
             return [f"No step was skipped: {reason}.", self.for_speed(plan) or summary.AS_WITHOUT]
         if (doubt := summary.doubt(outcome)) is None:
-            course = (
-                "Each guess agreed with the step computed after it. The clip can still differ from an uncached one."
-            )
+            course = f"Each guess agreed with the step computed after it. {summary.what_may_differ(plan)}"
         elif outcome.refusal in (None, summary.BAD_GUESS):
             course = f"{doubt} Check the clip, or {self.for_fewer_skips(plan).give()}."
         else:

@@ -35,6 +35,7 @@ class Unsuitable(BaseException):
 class SamplerTraits:
     sigmas: tuple[float, ...]  # each noise level at which it calls the guider, in order
     leverage: float = 1.0  # how far an answer moves the latent, against Euler. Methods of higher order lean on it more.
+    sensitive_levels: int = 0  # how many at the end have answers that the long last steps multiply many times over
     fresh_noise: float = 0.0  # the share of the noise that it replaces in a step, against the share that it removes
     guided: bool = False  # whether its guider weighs several prompts, as under CFG
     levels: tuple[int, ...] = ()  # for each call, its place in `sigmas`. Some samplers call twice at one level.
@@ -55,6 +56,7 @@ class _Pass:
         self.levels: list[int] = []
         self.videos: list[Tensor] = []  # a sample at each level
         self.outcomes: list[Tensor] = []  # what each step left at its two places
+        self.remains = torch.empty(0)  # what the latest level was given, at the first place of each earlier one
         self.reads_negative = False
         self._sampler, self._kicked = sampler, kicked
         start.restore()
@@ -77,6 +79,8 @@ class _Pass:
         if not (self.sigmas and same_level(call.sigma, self.sigmas[-1])):
             if self.sigmas:
                 self.outcomes.append(self._places(call.latent).to("cpu", copy=True))
+                places = [self._first_place(level) for level in range(len(self.sigmas))]
+                self.remains = call.latent.flatten()[places].cpu()
             self.sigmas.append(call.sigma)
             self.videos.append(stream_samples(call.latent, self._sampler.shapes)[0])
         self.levels.append(len(self.sigmas) - 1)
@@ -99,8 +103,11 @@ class _Pass:
         pass
 
     def _places(self, latent: Tensor) -> Tensor:
-        first = 2 * (len(self.sigmas) - 1) % (math.prod(self._sampler.shapes[0]) - 1)
+        first = self._first_place(len(self.sigmas) - 1)
         return latent.flatten()[first : first + 2]
+
+    def _first_place(self, level: int) -> int:
+        return 2 * level % (math.prod(self._sampler.shapes[0]) - 1)
 
 
 def rehearse(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
@@ -147,4 +154,13 @@ def _traits(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
     traits = replace(traits, leverage=abs(moves[middle][0]) / (1 - next_sigma / sigma), gap_moves=gap_moves)
     if not math.isfinite(traits.leverage + traits.fresh_noise):
         raise Unsuitable(OWN_WAY)
-    return traits
+    return replace(traits, sensitive_levels=_sensitive_levels(sigmas, (kicked.remains - first.remains).tolist()))
+
+
+def _sensitive_levels(sigmas: list[float], remains: list[float]) -> int:
+    """From what `remains` of each level's kick at the last level. A multistep method uses an answer again later."""
+    for level, ((sigma, next_sigma), left) in enumerate(zip(pairwise(sigmas), remains, strict=True)):
+        under_euler = sigmas[-1] * (1 / next_sigma - 1 / sigma)
+        if abs(left) > tuning.MOST_LASTING_LEVERAGE * under_euler:
+            return len(sigmas) - level
+    return 0

@@ -67,7 +67,8 @@ class SkipPlan:
         per_evaluation = tuning.SKIPS_PER_EVALUATION * self._growth / (2 if self.noisy else 1)
         budget = min(round(self.schedule.steps * per_evaluation / (1 + per_evaluation)), limits.most_skips)
         self._budget = 0 if self._objection() else int(budget)
-        short_enough = [step for step in range(_FIRST, self.schedule.steps - 1) if self._can_heal(step, step)]
+        end = self.schedule.steps - max(1, traits.sensitive_levels)
+        short_enough = [step for step in range(_FIRST, end) if self._can_heal(step, step)]
         self._open = [step for step in short_enough if limits.in_window(step, self.schedule.steps)]
         if self.noisy:
             self._open = self._late_steps(self._open)
@@ -75,10 +76,10 @@ class SkipPlan:
         self._wanted = min(self._budget, round(len(_alternate(short_enough)) * self._growth))
         self._least = 1 if limits.asked_share else tuning.LEAST_SKIPS + traits.guided
         possible = self._continued(0, [])
-        # The sound changes fastest in Euler's late steps, so audits often refuse those. A plan that needs one of them
-        # to be worth it would end as a single skip.
-        early = [step for step in possible if self.schedule.noise_removed(step) <= tuning.LARGEST_SHARE]
-        worth_it = len(possible) >= self._least and (limits.asked_share or len(early) >= tuning.LEAST_SKIPS)
+        # The sound changes fastest in the longest step that Euler may skip, so audits often refuse it. A plan must be
+        # worth it without that one, or it would end as a single skip.
+        likely = len(possible) - any(self.schedule.noise_removed(step) > tuning.LARGEST_SHARE for step in possible)
+        worth_it = len(possible) >= self._least and (limits.asked_share or likely >= tuning.LEAST_SKIPS)
         self.steps = possible if worth_it else []  # those that are skipped if no audit objects
 
     @property
@@ -133,6 +134,8 @@ class SkipPlan:
             return OUTSIDE_WINDOW
         if self.with_limits(threshold=max(self.limits.threshold, tuning.DEFAULT_THRESHOLD), window=(0, 1)).steps:
             return ENOUGH
+        if SkipPlan(self.run_schedule, replace(self.traits, sensitive_levels=0), self.limits).steps:
+            return TOO_SENSITIVE
         return TOO_FEW if self._open else TOO_LONG
 
     def with_limits(self, **changes: Any) -> "SkipPlan":

@@ -82,6 +82,12 @@ def doubt(outcome: Outcome) -> str | None:
     return None
 
 
+def what_may_differ(plan: SkipPlan) -> str:
+    if plan.noisy:
+        return "This sampler adds noise as it goes, so the clip may still be visibly different from an uncached one."
+    return "The clip can still differ from an uncached one."
+
+
 def details(verb: str, outcome: Outcome, facts: Facts, patches: Iterable[str]) -> list[str]:
     """Of a run with skips. `patches` are other packs' replacements of the blocks that were left out."""
     lines = [

@@ -13,7 +13,9 @@ LEAST_SKIPS = 2
 # A step that removes more than this share of the remaining noise leaves too few steps to heal an error. Methods of
 # higher order than Euler extrapolate H3's long last steps from the ones before, so they must stop earlier.
 LARGEST_SHARE_EULER, LARGEST_SHARE = 0.24, 0.2
-MOST_LEVERAGE = 5.0  # Euler has 1, and the host's others under 3 or over 20, where any skip ruins the clip
+MOST_LEVERAGE = 5.0  # Euler has 1, and the host's others under 4 or over 20, where any skip ruins the clip
+# The same, by the end of the run. Most samplers stay under 5, `deis` reaches 22, and `lms` and `ipndm_v` over 100.
+MOST_LASTING_LEVERAGE = 30.0
 # Fresh noise is 0 without any, 0.4 for er_sde, and 0.8 or more for ancestral and SDE samplers. With those, skipping
 # one step in four mostly left the miniature's picture under 22 dB from the uncached one.
 LEAST_FRESH_NOISE, MOST_FRESH_NOISE = 0.02, 0.6
