@@ -76,7 +76,7 @@ def doubt(outcome: Outcome) -> str | None:
     if outcome.refusal is not None:
         return switched_off(outcome)
     if strayed := [word for word, share in outcome.largest_corrections.items() if share > 1]:
-        return f"The {' and the '.join(strayed)} changed faster than expected."
+        return f"The {' and the '.join(strayed)} changed faster than expected, and may have lost quality."
     if outcome.plan and outcome.plan.traits.gap_moves:
         return "This sampler magnifies small changes, so the clip may come out differently."
     return None
@@ -94,6 +94,8 @@ def details(verb: str, outcome: Outcome, facts: Facts, patches: Iterable[str]) -
         f"{verb} steps: {', '.join(map(str, facts['skipped_steps']))}.",
         f"The model did the work of {round(facts['evaluations'], 1):g} steps in place of {outcome.steps}.",
     ]
+    if outcome.plan and outcome.plan.splits_steps:
+        lines.append("This sampler runs the model several times in each step. Each of those runs is a partial step.")
     if shares := ", ".join(f"{word} {share:.0%}" for word, share in outcome.largest_corrections.items()):
         lines.append(f"The worst guess used this much of the error that is allowed: {shares}.")
     if names := ", ".join(sorted(set(patches))):
