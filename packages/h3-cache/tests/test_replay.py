@@ -355,6 +355,10 @@ def test_a_sampler_that_adds_the_whole_guidance_gains_only_while_that_is_gentle(
 
     (stock, _), (clip, cost) = guided(model), guided(cached(model))
     assert (20 / cost >= 1.4) == (negative_share < 1)
+    if negative_share == 1:  # two late skips left this sound 7 dB from stock's
+        assert clip.equals(stock)
+        assert "changed too fast to guess" in shown[-1]
+        return
     assert shown[-1].splitlines()[1].startswith("This sampler magnifies small changes")
     fewer = guided(model, cost)[0]
     assert all(a > b for a, b in zip(clip.decibels_from(stock), fewer.decibels_from(stock), strict=True))

@@ -81,6 +81,10 @@ class SkipPlan:
         likely = len(possible) - any(self.schedule.noise_removed(step) > tuning.LARGEST_SHARE for step in possible)
         worth_it = len(possible) >= self._least and (limits.asked_share or likely >= tuning.LEAST_SKIPS)
         self.steps = possible if worth_it else []  # those that are skipped if no audit objects
+        # Where each step adds the gap between the prompts, refusals at the start show guidance so strong that even a
+        # small error later on gives another clip.
+        if traits.gap_moves:
+            self._least = max(self._least, len(self.steps) - 1)
 
     @property
     def splits_steps(self) -> bool:
