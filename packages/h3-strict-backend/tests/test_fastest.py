@@ -167,7 +167,7 @@ class TestLaterSegments:
         kernels.calls.clear()
         sample(patched, replace(JOB, shape=Shape(3, 8, 12, 9), seed=1))
         assert {mode for mode, _, _ in kernels.calls} == {"sage"}
-        assert "chosen by an earlier segment's trial" in shown[-1]
+        assert "the fastest when an earlier run timed each kind" in shown[-1]
         assert "\nflash: 6.00 s" in shown[-1]
 
     def test_a_trial_that_ran_out_of_memory_is_not_kept(self, model, race, pack, shown):
@@ -219,10 +219,10 @@ class TestLaterSegments:
         )
         patched = strict(model)
         sample(patched, JOB)
-        assert "too long" not in shown[-1]
+        assert "turn to noise" not in shown[-1]
         sample(patched, replace(JOB, shape=Shape(4, 16, 16, 8)))
         assert chosen(shown[-1]) == "sage"
-        assert "too long for sage by itself" in shown[-1].splitlines()[1]
+        assert "turn to noise with sage alone" in shown[-1].splitlines()[1]
 
     def test_one_on_which_the_choice_is_less_accurate_says_so(self, model, race, shown):
         patched = strict(model)

@@ -83,7 +83,7 @@ class Receipt:
         if self.override.mode != FASTEST:
             return f"{sampled}, and nothing fell back to another."
         if self.record.held:
-            return f"{sampled}, chosen by an earlier segment's trial."
+            return f"{sampled}, which was the fastest when an earlier run timed each kind."
         return f"{sampled}, the fastest here that is accurate enough."
 
     def _what_to_do(self) -> str:
@@ -91,7 +91,7 @@ class Receipt:
         mode, record, dense, sparse = self.facts["mode"], self.record, self.override.dense, self.override.sparse
         if self.int8_at_risk:
             add = Advice("H3 Low VRAM", "runs", action="add")
-            return f"A clip this long can turn to noise in ComfyUI's int8 layers. To split them, {add.give()}."
+            return f"A clip this long can turn to noise in ComfyUI's int8 layers. To prevent that, {add.give()}."
         # In mode sparse, a short first pass and its upscale differ by design.
         if self._changed() and not (sparse and "backend" in self._changed()):
             return self._how_to_match()
@@ -105,7 +105,10 @@ class Receipt:
             return f"Long clips will run out of memory with it on this device. For those, {lean}."
         if size := sparse_words.from_what_size(record):
             return size
-        too_long = f"This clip is too long for {mode} by itself, and was made safe. " * bool(record.past_limit)
+        too_long = bool(record.past_limit) * (
+            f"This clip is long enough to turn to noise with {mode} alone. This node protected the "
+            "attention from that. "
+        )
         if self.override.mode == FASTEST:
             return f"{too_long}To repeat this run exactly, {_set_mode(mode, 'repeats the run')}."
         faster = " Mode sparse is faster on long clips." * (not sparse)
@@ -135,7 +138,7 @@ class Receipt:
         yield f"torch {settings['torch']}, comfy-kitchen {settings['comfy-kitchen']}, ComfyUI {settings['ComfyUI']}"
         yield f"ComfyUI reads the prompt with its own attention, which is not checked: {settings['prompt attention']}"
         if record.past_limit:
-            yield f"{record.past_limit} calls were too long for the kernel's 32-bit limit, and were made safe"
+            yield f"{record.past_limit} calls were past the kernel's 32-bit limit, and were copied or split to fit"
         if record.skipped:
             yield f"{record.skipped} blocks were skipped by another pack"
         if "SDPA math" in settings["kernel"]:

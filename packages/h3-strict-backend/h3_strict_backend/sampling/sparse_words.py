@@ -76,7 +76,8 @@ def details(settings: SparseSettings, record: RunRecord, facts: Facts) -> Iterat
             where = next(answer for answer in answers if answer["errors"].get(stream) == error)
             yield f"Worst {name} error: {error:.2g}, in block {where['block']} of step {where['step'] + 1}"
     forms = Counter(answer["form"] for answer in answers).most_common()
-    yield "The picture was grouped " + ", ".join(f"{_FORMS[form]} in {n / len(answers):.0%}" for form, n in forms)
+    shares = ", ".join(f"{_FORMS[form]} in {count / len(answers):.0%}" for form, count in forms)
+    yield f"To find what could be left out, the picture's patches were grouped {shares} of the blocks"
     if mended := sum(answer["dense_heads"] > 0 for answer in answers):
         yield f"In {mended} of {len(answers)} blocks a part was computed again in full, to stay near max_sparse_error"
     if record.why_dense not in ("", call.DENSE_START):
