@@ -174,11 +174,19 @@ def _modelled(settings: Settings) -> None:
             chunking = host.pack_node("h3-attn-chunk", "H3PacksLowVRAM")
             return chunking.execute(_strict(model, mode), "low_vram").result[0] if low_vram else _strict(model, mode)
 
-        dense, sparse = (trace(partial(wire, mode), replace(job, steps=4), blocks=4) for mode in ("fastest", "sparse"))
+        def on(gpu: gpu_time.Gpu) -> list[gpu_time.Trace]:
+            short, card = replace(job, steps=4), gpu._replace(gib=96)
+            return [gpu_time.trace(partial(wire, mode), short, card, blocks=4) for mode in ("fastest", "sparse")]
+
+        dense, sparse = on(gpu_time.RTX_4090)
+        if stays_dense := not sparse.a_block().sparse_calls:  # A smaller card may gain all the same.
+            dense, sparse = on(gpu_time.RTX_5070)
+        gains = speeds(times(sparse), dense).split(" / ")
+        gains[0] = "stays dense" if stays_dense else gains[0]
         before, after, q_bytes = dense.a_block(), sparse.a_block(), job.shape.rows * 56 * 128 * 2
         extra = (after.traffic_outside_attention - before.traffic_outside_attention) / 0.75 / q_bytes + 2
         calls, waits = after.sparse_calls / 0.75, (after.waits - before.waits) / 0.75
-        return name, "yes" if low_vram else "no", calls, extra, waits, speeds(times(sparse), dense)
+        return name, "yes" if low_vram else "no", calls, extra, waits, " / ".join(gains)
 
     table(
         "Counted for a sparse block in a run of 4 steps, with the trials. Bytes are multiples of q's beyond `fastest`, "
