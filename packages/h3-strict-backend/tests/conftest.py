@@ -39,7 +39,7 @@ class Kernels:
         return self.answer("xformers", *(x.transpose(1, 2) for x in (query, key, value))).transpose(1, 2)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def pack():
     """The pack as the host loaded it, which is another copy than `h3_strict_backend`. It has no earlier runs."""
     node = host.pack_node("h3-strict-backend", "H3PacksStrictAttention")
