@@ -34,10 +34,10 @@ def test_clips_follow_their_prompts(name):
 
 
 @pytest.mark.parametrize("name", [miniature.MINIATURE, miniature.HELD_OUT])
-def test_more_steps_come_closer_to_60(name):
+def test_more_steps_come_closer_to_100(name):
     model = weights.load(miniature.checkpoint(name))
-    reference = sample(model, replace(SHORT, steps=60))
-    closeness = [sample(model, replace(SHORT, steps=steps)).decibels_from(reference) for steps in (4, 12, 30)]
+    reference = sample(model, replace(SHORT, steps=100))
+    closeness = [sample(model, replace(SHORT, steps=steps)).decibels_from(reference) for steps in (5, 15, 45)]
     for few, some, many in zip(*closeness, strict=True):
         assert few + 3 < some < many - 3
 

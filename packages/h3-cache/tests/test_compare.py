@@ -161,7 +161,8 @@ def test_it_judges_another_packs_cache(model):
     assert row(compare(model, theirs, fewer_steps=False).result[2], "patched")[1] == f"{evaluations:g}"
 
 
-def test_blocks_count_when_they_compute_whoever_runs_them(model):
+def test_blocks_count_when_they_compute_whoever_runs_them():
+    model = weights.load(miniature.checkpoint())  # not the shared one: undoing the patch leaves a trace on block 5
     block = model.model.diffusion_model.blocks[0]
 
     def calls_it_itself(args, extra):

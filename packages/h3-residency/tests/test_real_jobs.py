@@ -441,9 +441,11 @@ def test_both_nodes_are_equally_sure(real, shown, patch, limit, device, verdict)
         (8, True, "stock", 8192, (None, "low_vram", False)),
         (6, False, "normal", 8192, ("auto", "low_vram", False)),
         (3.5, True, "low_vram", 8192, (None, "ultra_low_vram", False)),
-        (2.9, True, "low_vram", 65536, (None, "ultra_low_vram", True)),
-        (2.9, True, "stock", 8192, (None, "auto", False)),
-        (2.2, True, "stock", 8192, (None, "ultra_low_vram", True)),
+        (2.9, True, "low_vram", 65536, (None, "auto", False)),
+        (2.9, True, "stock", 8192, (None, "ultra_low_vram", False)),
+        (2.85, True, "stock", 8192, (None, "auto", False)),
+        (2.4, True, "stock", 8192, (None, "ultra_low_vram", True)),
+        (2.2, True, "stock", 8192, (None, "auto", True)),
         (2.2, False, "auto", 8192, ("auto", None, True)),
         (1, True, "stock", 8192, None),
     ],
@@ -474,9 +476,9 @@ def test_a_drawn_jobs_smallest_change_fits(real, seed):
         assert fits_after(change, real, mode, tokens, strategy)
 
 
-@pytest.mark.parametrize(("tokens", "advised"), [(8192, True), (65536, False)])
-def test_auto_is_advised_for_the_size_of_chunk_that_is_set(real, tokens, advised):
-    with card(2.9):
+@pytest.mark.parametrize(("gib", "tokens", "advised"), [(2.9, 8192, True), (2.9, 65536, True), (2.6, 8192, False)])
+def test_auto_is_advised_exactly_where_it_fits(real, gib, tokens, advised):
+    with card(gib):
         remedies = plan(in_mode(real, "low_vram", tokens), TEN_SECONDS, "report_only")["fit"]["remedies"]
         assert plan(in_mode(real, "auto", tokens), TEN_SECONDS, "report_only")["fit"]["fits"] == advised
     assert ("set memory_mode to auto on H3 Low VRAM" in remedies) == advised
