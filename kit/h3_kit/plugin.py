@@ -47,18 +47,25 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    # Each collection of garbage would walk all that was imported, which takes longer than most tests do.
     if session.items and not session.config.option.collectonly:
         host.prompt_server()
-        gc.collect()
-        gc.freeze()
+        _set_aside_what_lives()
+
+
+def _set_aside_what_lives() -> None:
+    """Each collection of garbage would walk all that was imported or cached, which takes longer than most tests do."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, object, object]:
     needs_a_device = item.get_closest_marker("card") and not torch.cuda.is_available()
     with pretend.plugged_in() if needs_a_device or "card" in getattr(item, "fixturenames", ()) else nullcontext():
-        return (yield)
+        result = yield
+    if nextitem and nextitem.path != item.path:  # The file's own fixtures have ended, so none of them is kept for good.
+        _set_aside_what_lives()
+    return result
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
