@@ -22,7 +22,7 @@ from ._common.run.stages import Stage
 from .job import inputs
 from .job.of_run import planned
 from .job.report import Report
-from .job.speed import KeptCalls, Speed, duration
+from .job.speed import DiskAnswerWatch, Speed, duration
 from .job.stages import SAMPLING, WholeJob
 from .job.summary import either, length, place, stages_of, summary, verdict
 from .policies.policy import GIB
@@ -67,7 +67,7 @@ def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
     settings, first = _settings(job, report), verdict(report) + " Trying anyway." * bool(fit["remedies"])
     reporter.show(summary(report, first, f"{settings} {Speed(job).estimate()}".strip(), _SCOPE), facts)
 
-    run.add_layer(Stage.MEASURE, kept := KeptCalls(), steady=True)
+    run.add_layer(Stage.MEASURE, kept := DiskAnswerWatch(), steady=True)
     reading, raised = gauge(run), plan["reserve_bytes"] > card.own_reserve
     with host.memory.reserved(plan["reserve_bytes"], card.taken) if raised else nullcontext(), recovering(run):
         try:

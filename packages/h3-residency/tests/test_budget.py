@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from h3_residency._common.memory.budget import Scenario
 from h3_residency._common.memory.card import Card
 from h3_residency._common.memory.clip import Clip
-from h3_residency._common.memory.demand import Cache, Demand
+from h3_residency._common.memory.demand import DeclaredCache, Demand
 from h3_residency._common.memory.footprint import lasting_bytes, stock_way
 from h3_residency._common.memory.sizes import Sizes
 from h3_residency._common.memory.tuning import SLACK
@@ -54,8 +54,8 @@ def planned(device, demand, clip, strategy):
 
 def cached(demand, place, gib, working=0, skipping=0):
     memory = {"kept_bytes": gib * GIB, "working_bytes": working, "skipping_bytes": skipping}
-    smaller = Cache("cpu", lambda **_: dict.fromkeys(memory, 0))
-    return replace(demand, caches=(smaller, Cache(place, lambda **_: memory)))
+    smaller = DeclaredCache("cpu", lambda **_: dict.fromkeys(memory, 0))
+    return replace(demand, caches=(smaller, DeclaredCache(place, lambda **_: memory)))
 
 
 CARDS = st.builds(

@@ -33,14 +33,14 @@ class CannotKnow(Exception):
 
 
 @dataclass(frozen=True)
-class Job:
+class JobIdentity:
     key: str
     workflow: str  # equal for prompts of the same nodes, whatever their widgets hold
     seeds: dict[str, int]  # by the id of the node that holds it
     until_restart: str | None  # why the job can be known again only while its model stays loaded
 
 
-def identify(run: Run, graph: host.Graph) -> Job:
+def identify(run: Run, graph: host.Graph) -> JobIdentity:
     nodes = graph.leading_to(*graph.samplers)
     if nodes[graph.executing]["class_type"] == _COMPARE:
         raise CannotKnow("H3 Cache Compare times its runs, so they must all be computed")
@@ -68,7 +68,7 @@ def identify(run: Run, graph: host.Graph) -> Job:
     begun = _jobs_begun.setdefault(graph.prompt, Counter())
     begun[key] += 1
     workflow = digest({node_id: node["class_type"] for node_id, node in graph.nodes.items()})
-    return Job(digest(key, begun[key]), workflow, seeds(nodes), doubt)
+    return JobIdentity(digest(key, begun[key]), workflow, seeds(nodes), doubt)
 
 
 def seeds(nodes: dict[str, host.Node]) -> dict[str, int]:

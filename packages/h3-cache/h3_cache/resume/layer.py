@@ -20,8 +20,8 @@ from .._common.run.layer import Call, Layer, snapshot
 from .._common.run.stages import Stage
 from . import host
 from .digest import digest
-from .job import Job
-from .store import RUN, Kept, Store
+from .job import JobIdentity
+from .store import RUN, Kept, StepFolder
 
 _ANSWER = "answer"  # The other tensors of a file are named after the layer whose lesson they belong to.
 
@@ -44,7 +44,9 @@ class Progress:
 
 
 class KeptCalls(Layer):
-    def __init__(self, job: Job, store: Store, schedule: Schedule, on_news: Callable[[Progress], None]) -> None:
+    def __init__(
+        self, job: JobIdentity, store: StepFolder, schedule: Schedule, on_news: Callable[[Progress], None]
+    ) -> None:
         self._job, self._store, self._schedule, self._on_news = job, store, schedule, on_news
         self.progress = Progress()
         self._inputs = self._past_inputs = ""  # a digest of all calls' latents and sigmas, with and without this one's

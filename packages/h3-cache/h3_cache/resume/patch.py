@@ -12,8 +12,8 @@ from .._common.run.stages import Stage
 from . import host
 from .job import CannotKnow, identify
 from .layer import KeptCalls
-from .store import Store
-from .summary import Moment, Summary, stand_down
+from .store import StepFolder
+from .summary import Moment, ResumeSummary, stand_down
 
 KEEP_GIB, MOST_GIB = 10.0, 10_000.0
 _NAME = "h3-cache (H3 Resume)"  # not the pack's own, under which H3 Cache patches the same model
@@ -42,11 +42,11 @@ def _scope(limit_bytes: int, reporter: Reporter, run: Run) -> Iterator[None]:
         summary.show(layer.progress, moment)
 
 
-def _begin(limit_bytes: int, reporter: Reporter, run: Run) -> Summary | None:
+def _begin(limit_bytes: int, reporter: Reporter, run: Run) -> ResumeSummary | None:
     """None if the node stands down, which it has then said."""
     try:
         if limit_bytes == 0:
-            Store(host.folder(), 0, "").make_room(0)
+            StepFolder(host.folder(), 0, "").make_room(0)
             raise CannotKnow("keep_gib is 0, which also deletes the steps that were kept")
         if (graph := host.Graph.running()) is None:
             raise CannotKnow("this run has no workflow by which the same job could be known again")
@@ -57,5 +57,5 @@ def _begin(limit_bytes: int, reporter: Reporter, run: Run) -> Summary | None:
         log.exception("[%s] The job could not be identified.", reporter.title)
         stand_down(reporter, f"the job could not be told from others ({type(error).__name__}: see ComfyUI's log)")
     else:
-        return Summary(reporter, graph, job, Store(host.folder(), limit_bytes, job.key), run.schedule.steps)
+        return ResumeSummary(reporter, graph, job, StepFolder(host.folder(), limit_bytes, job.key), run.schedule.steps)
     return None

@@ -44,7 +44,7 @@ class _File(NamedTuple):
     modified: int
 
 
-class Store:
+class StepFolder:
     """The folder, as one job uses it."""
 
     def __init__(self, folder: Path, limit_bytes: int, key: str) -> None:

@@ -7,9 +7,9 @@ from .._common.host.server import node_name
 from .._common.node.facts import Facts
 from .._common.node.report import Reporter, size
 from . import host
-from .job import Job, seeds
+from .job import JobIdentity, seeds
 from .layer import Progress
-from .store import Store
+from .store import StepFolder
 
 Moment = Literal["running", "finished", "stopped"]
 _WHERE = f"in the folder __{host.FOLDER_NAME} of ComfyUI's user folder"
@@ -21,11 +21,11 @@ def stand_down(reporter: Reporter, reason: str) -> None:
 
 
 @dataclass
-class Summary:
+class ResumeSummary:
     reporter: Reporter
     graph: host.Graph
-    job: Job
-    store: Store
+    job: JobIdentity
+    store: StepFolder
     steps: int
 
     def __post_init__(self) -> None:

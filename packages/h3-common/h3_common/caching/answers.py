@@ -38,7 +38,7 @@ class Factors(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class AnswerForm:
     """The form in which an answer is kept: one that is smooth in time, so that it can be forecast and interpolated.
 
     That is each stream's own velocity, which also still fits when a correction has moved the latent a little. Where the
@@ -117,7 +117,7 @@ class _Step:
 
 
 class Answers:
-    def __init__(self, form: Form, shapes: Shapes, store: Store) -> None:
+    def __init__(self, form: AnswerForm, shapes: Shapes, store: Store) -> None:
         self._form, self._schedule, self._shapes, self._store = form, form.schedule, shapes, store
         self._steps: list[_Step] = []
         self._first_noise: list[Tensor] = []  # a sample of each stream

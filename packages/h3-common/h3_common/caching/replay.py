@@ -22,7 +22,7 @@ from ..host.sampling import ConditionsCall, Guided, GuiderCall, SamplerCall, sto
 from ..run.random_state import RandomState, StartingPoint
 from ..run.storage import Store
 from . import tuning
-from .answers import Answers, Form, Name
+from .answers import AnswerForm, Answers, Name
 from .forecast import rms, stream_samples
 from .rehearsal import NOT_REPEATABLE, OWN_STEPS
 from .skip_plan import NOT_FINITE, TOO_EARLY, SkipPlan, Verdict
@@ -85,7 +85,7 @@ class Replay:
     _uncorrected: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        form = Form(self.plan.schedule, self.sampler.audio_terms, self.plan.noisy)
+        form = AnswerForm(self.plan.schedule, self.sampler.audio_terms, self.plan.noisy)
         self._answers = Answers(form, self.sampler.shapes, self.store)
 
     def run(self) -> Tensor:

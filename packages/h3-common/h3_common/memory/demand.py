@@ -16,7 +16,7 @@ from .sizes import Sizes
 _LAYOUT_BYTES = 40  # a row of the host's layout: three float64 positions, an index and a flag
 
 
-class Cache(NamedTuple):
+class DeclaredCache(NamedTuple):
     place: str
     memory: Callable[..., CacheMemory]
 
@@ -25,7 +25,7 @@ class Cache(NamedTuple):
 class Demand:
     sizes: Sizes  # of the model: the rows are filled in for each clip
     ways: Ways | None = None  # None: the model runs stock
-    caches: tuple[Cache, ...] = ()
+    caches: tuple[DeclaredCache, ...] = ()
     steps: int = tuning.USUAL_STEPS
     schedule: Schedule | None = None  # inside a run
     calls: int = 1  # of the model in a step, for each condition

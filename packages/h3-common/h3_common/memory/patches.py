@@ -16,7 +16,7 @@ from ..model.attention import OVERRIDE_SLOT, attention_of, owner
 from ..model.detect import compute_dtype
 from ..model.kernels import FP32, FUSED_KERNEL, SAGE
 from ..run.declarations import declared
-from .demand import Cache, Demand
+from .demand import DeclaredCache, Demand
 from .formats import KNOWN, merging_bytes
 from .sizes import FUSED, PROJECTIONS, UNKNOWN, Sizes
 from .tuning import ALLOWANCE, MERGING_COPIES
@@ -79,7 +79,9 @@ def demand_of(model: Any, model_options: dict[str, Any]) -> Demand:
     demand = Demand(
         sizes,
         ways=chunker["ways_to_run"](model=model, model_options=model_options) if chunker else None,
-        caches=tuple(Cache(pack["cache_place"], pack["cache_memory"]) for pack in packs if "cache_memory" in pack),
+        caches=tuple(
+            DeclaredCache(pack["cache_place"], pack["cache_memory"]) for pack in packs if "cache_memory" in pack
+        ),
         refiner=sizes.with_weights_of([net.token_refiner], dtype).format,
         in_slots=bool(slots),
         patch_bytes=sum(adapter.weight_bytes for adapter in adapters),

@@ -29,7 +29,7 @@ class Report(TypedDict):
     place: tuple[int, int, str]
 
 
-class Receipt(TypedDict):
+class PromptReceipt(TypedDict):
     own: list[Report]
     reused: list[Report] | None  # from earlier prompts. None until the prompt has ended and they were looked up.
     graph: str | None  # the digest of the graph in the browser that queued the prompt
@@ -37,7 +37,7 @@ class Receipt(TypedDict):
 
 class _Book(TypedDict):
     lock: Any  # one thread executes prompts, and another answers requests
-    receipts: dict[tuple[str, int], Receipt]  # by `Job.key`
+    receipts: dict[tuple[str, int], PromptReceipt]  # by `Job.key`
     results: dict[str, list[Report]]  # of the last execution of a node, by its digest. The longest unused come first.
 
 
@@ -78,13 +78,13 @@ def reports(server: Any, job: Job) -> tuple[list[Report], list[Report]]:
         return reused, list(receipt["own"])
 
 
-def receipt_of(server: Any, job: Job) -> Receipt:
+def receipt_of(server: Any, job: Job) -> PromptReceipt:
     book = _book(server)
     with book["lock"]:
         # Requests make receipts too, also while none of our nodes runs.
         if job.key not in book["receipts"] and len(book["receipts"]) >= _MOST_RECEIPTS:
             _forget_all_but(book, prompts.jobs(server))
-        return book["receipts"].setdefault(job.key, Receipt(own=[], reused=None, graph=None))
+        return book["receipts"].setdefault(job.key, PromptReceipt(own=[], reused=None, graph=None))
 
 
 def _book(server: Any) -> _Book:

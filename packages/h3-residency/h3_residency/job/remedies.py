@@ -12,7 +12,7 @@ import torch
 from .. import chunking
 from .._common import host
 from .._common.memory.card import Card
-from .._common.memory.demand import Cache
+from .._common.memory.demand import DeclaredCache
 from .._common.memory.patches import demand_of
 from .._common.model.attention import owner
 from .._common.model.detect import compute_dtype
@@ -109,7 +109,7 @@ class Remedies:
             return
         node, name = caches[0]["title"], caches[0]["cache_place_input"]
         if demand.cache_place == "model":
-            movable = tuple(Cache("auto", cache.memory) for cache in demand.caches)
+            movable = tuple(DeclaredCache("auto", cache.memory) for cache in demand.caches)
             yield Change(Advice(node, FITS, {name: "auto"}), lambda job: job.demanding(caches=movable))
         yield Change(Advice(node, FITS, action="remove"), lambda job: job.demanding(caches=()))
 

@@ -20,7 +20,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{seconds:.{0 if seconds >= 10 else 2}f} s"
 
 
-class KeptCalls(Layer):
+class DiskAnswerWatch(Layer):
     """Notes whether any model call was answered from disk, as by H3 Resume. The run's time then says nothing."""
 
     seen = False
