@@ -119,7 +119,8 @@ def _lean_groups(s: Sizes, grade: Grade, lean_rows: int, qkv_rows: int, largest:
     for heads in range(spare // 2, usual // 2 + 1):
         # Beside the q, k and v of a group there is room for a call of so many heads, or for a chunk.
         room = spare + max(costs[:heads][-1], _chunk_cost(s, lean_rows, spare))
-        spares = [n for n in range(spare + 1, int(room)) if n + max(costs[0], _chunk_cost(s, qkv_rows, n)) <= room]
+        wider = range(spare + 1, min(int(room), 2 * s.heads + 1))  # more than that makes no group larger
+        spares = [n for n in wider if n + max(costs[0], _chunk_cost(s, qkv_rows, n)) <= room]
         ways = [_in_calls(_shrinking(s.heads, n, largest), s.heads + room, costs) for n in (spare, *spares)]
         if few := [way for way in ways if _count(way) <= most_calls]:
             return min(few, key=lambda way: (len(way), _count(way)))
