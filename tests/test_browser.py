@@ -39,12 +39,14 @@ def ui(visited):
     front_end.clear()
 
 
-def small(path, seed):
+def small(path, seed, steps=None):
     """On the miniature, with a seed for which the server has no result to reuse."""
     workflow = shrink_workflow(json.loads(path.read_bytes()), Graph.size)
     for entry in workflow["nodes"]:
         if entry["type"] == "RandomNoise":
             entry["widgets_values"] = [seed, "fixed"]
+        elif entry["type"] == "BasicScheduler" and steps:
+            entry["widgets_values"][1] = steps
     return workflow
 
 
@@ -206,7 +208,7 @@ def test_the_original_nodes_are_replaced_with_their_values_and_run(ui):
 
 @pytest.mark.parametrize("path", LAYOUTS, ids=lambda path: path.stem)
 def test_an_earlier_layout_of_an_original_is_replaced_with_its_values_and_runs(ui, path):
-    layout, workflow = json.loads(path.read_bytes()), small(FIXTURES / "originals.json", seed=305)
+    layout, workflow = json.loads(path.read_bytes()), small(FIXTURES / "originals.json", seed=305, steps=2)
     (entry,) = (entry for entry in workflow["nodes"] if entry["type"] == layout["type"])
     entry["widgets_values"] = layout["widgets_values"]
     ((node_type, expected),) = layout["expected"].items()

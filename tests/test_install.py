@@ -52,18 +52,10 @@ def pip_install(folder, requirement, **env):
     (site,) = folder.glob("env/lib/*/site-packages")
     (site / "host.pth").write_text(sysconfig.get_path("purelib"))
     python = folder / "env/bin/python"
-    call(
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--no-index",
-        "--no-compile",
-        "--no-build-isolation",
-        requirement,
-        cwd=folder,
-        **env,
-    )
+    flags = ("--no-index", "--no-compile", "--no-build-isolation", "--no-warn-conflicts", "--disable-pip-version-check")
+    # An environment may hold no bytecode of pip, and compiling it takes longer than the install. Do that once.
+    env |= {"PYTHONPYCACHEPREFIX": str(folder.parent / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
+    call(python, "-m", "pip", "install", *flags, requirement, cwd=folder, **env)
     return site
 
 
@@ -106,7 +98,9 @@ def install_everything(base):
 
     (base / "cases.json").write_text(json.dumps(cases))
     script = Path(__file__).with_name("installed.py")
-    call(sys.executable, script, "cases.json", "seen.json", cwd=base, CUDA_VISIBLE_DEVICES="")  # CUDA cannot be forked
+    # Its processes are short-lived, and each would look for garbage in all of ComfyUI and torch.
+    start = f"import gc, runpy; gc.disable(); runpy.run_path({str(script)!r}, run_name='__main__')"
+    call(sys.executable, "-c", start, "cases.json", "seen.json", cwd=base, CUDA_VISIBLE_DEVICES="")  # CUDA cannot fork
 
 
 @pytest.fixture(scope="module")

@@ -25,9 +25,20 @@ READING = "h3_kit.reading"  # the event in which H3KitMeter reports a run
 _LOOPBACK = "127.0.0.1"
 _START_SECONDS = 300
 _TEXT_FRAME = (3).to_bytes(4)  # the host's BinaryEventTypes.TEXT
+# Runs ComfyUI's main.py. Python would look for garbage in all that is imported, again and again, and after prompts.
+_LAUNCHER = """\
+import gc, os, runpy, sys
+gc.disable()  # until the kit's nodes are loaded
+del sys.argv[0]
+sys.path[0] = os.path.dirname(sys.argv[0])
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 _KIT_STUB = """\
-import os, threading
+import gc, os, threading
 from h3_kit.nodes import comfy_entrypoint
+
+gc.freeze()
+gc.enable()
 
 # Standard input ends when the process that started this server does, even by SIGKILL.
 threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
@@ -64,7 +75,7 @@ class Server:
         """Start ComfyUI on a free local port, and wait for it. After `kill`, it starts on the same folder."""
         with socket.create_server((_LOOPBACK, 0)) as probe:
             self.port = probe.getsockname()[1]
-        command = [sys.executable, str(host.locate() / "main.py"), *host.device_flags()]
+        command = [sys.executable, "-c", _LAUNCHER, str(host.locate() / "main.py"), *host.device_flags()]
         command += ["--listen", _LOOPBACK, "--port", str(self.port), "--base-directory", str(self.base)]
         # The default database is a file in the checkout, which a second server would find locked.
         command += ["--database-url", "sqlite:///:memory:", "--disable-api-nodes"]
