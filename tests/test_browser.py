@@ -199,10 +199,10 @@ def test_the_original_nodes_are_replaced_with_their_values_and_run(ui):
     for node_type, expected in json.loads((FIXTURES / "originals.expected.json").read_bytes()).items():
         assert {name: replaced[node_type][name] for name in expected} == expected
     assert ui.run() == "success"
+    ui.settle()  # before the view moves: the front end makes a video's preview only while its node is in view
     text = ui.summary("H3PacksStrictAttention").locator("pre")
     expect(text).to_be_in_viewport()
     expect(text).to_contain_text("fingerprint", ignore_case=True)
-    ui.settle()
     assert_apart(ui, workflow)
 
 
