@@ -30,7 +30,8 @@ class SecondTries(TorchFunctionMode):
 
     @contextmanager
     def given(self) -> Iterator[None]:
-        if self._given:  # a sampler has started a run of its own
+        # A sampler may have started a run of its own. And a CPU's allocator never raises the error that is caught here.
+        if self._given or self._device.type == "cpu":
             yield
             return
         with self._giving(True), self:
