@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common.host.out_of_memory import drop_malloc_graph
+
 
 def progress_bar(total: int) -> Any:
     """The bar on the executing node. It has `update(steps)`, `update_absolute(value)` and `total`."""
@@ -46,18 +48,10 @@ def sample(
                 seed=noise.seed,
             )
     finally:
-        _release_malloc_graph()
+        drop_malloc_graph()  # or the host would hold its VRAM until this node ends, and the next run would lack it
     return samples.to(comfy.model_management.intermediate_device())
 
 
 def with_samples(latent: dict[str, Any], samples: Any) -> dict[str, Any]:
     """The LATENT that a sampler node gives for the one that it got."""
     return {key: value for key, value in latent.items() if not key.startswith("downscale_ratio")} | {"samples": samples}
-
-
-def _release_malloc_graph() -> None:
-    """Hosts from 0.35 keep a run's recorded allocations in VRAM until its node ends, which a second run would lack."""
-    import comfy.model_prefetch
-
-    if hasattr(comfy.model_prefetch, "cleanup_malloc_graph"):
-        comfy.model_prefetch.cleanup_malloc_graph()
