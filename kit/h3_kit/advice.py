@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from h3_common.node.advice import Advice, Setting, log
+from h3_common.node.advice import Advice, WidgetValue, log
 
 from . import host, miniature, real_size, sampling, summaries, weights
 from .sampling import Clip, Job, Shape
@@ -43,7 +43,7 @@ def wire(set_up: "SetUp", model: Any) -> Any:
 @dataclass(frozen=True)
 class SetUp:
     # In the order of wiring: our nodes by display name, with their widgets, and others as a function of the model.
-    nodes: Mapping[str, Mapping[str, Setting] | Callable[[Any], Any]]
+    nodes: Mapping[str, Mapping[str, WidgetValue] | Callable[[Any], Any]]
     job: Job = SMALL
     promises: tuple[str, ...] | None = None  # those that its advice must make, where that is known. () is no advice.
     model: Callable[[], Any] = lambda: weights.load(miniature.checkpoint())
@@ -100,7 +100,7 @@ def follow(set_up: SetUp, advice: Advice) -> SetUp:
     return replace(set_up, nodes=nodes | {advice.node: {**widgets, **advice.settings}})
 
 
-def as_widget_takes(title: str, name: str, value: Any) -> Setting | None:
+def as_widget_takes(title: str, name: str, value: Any) -> WidgetValue | None:
     """What the front end makes of a value that is typed in. None if it is not among a list's choices."""
     inputs = {entry.id: entry for entry in node_class(title).define_schema().inputs}
     assert name in inputs, f"{title} has no input {name}."

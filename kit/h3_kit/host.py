@@ -160,6 +160,13 @@ def pack_node(pack: str, node_id: str) -> Any:
     return load_nodes(ROOT / "packages" / pack)[node_id]
 
 
+def pack_module(pack: str, name: str) -> Any:
+    """A module of a pack as the host has loaded it, to look inside: `pack_module("h3-cache", "_common.run.patch")`."""
+    folder = ROOT / "packages" / pack
+    load_nodes(folder)
+    return sys.modules[f"{str(folder).replace('.', '_x_')}.{pack.replace('-', '_')}.{name}"]
+
+
 def version() -> str:
     boot()
     import comfyui_version

@@ -17,7 +17,7 @@ FOUR = replace(SHORT, sampler="euler", steps=4)
 def any_clip_is_long():
     """Sparse attention is advised from 12,288 rows on, which would take a CPU minutes."""
     pack = node_class("H3 Cache").__module__.rpartition(".")[0]
-    with patch.object(modules[f"{pack}.tuning"], "SPARSE_FROM_ROWS", 0):
+    with patch.object(modules[f"{pack}._common.model.attention"], "SPARSE_FROM_ROWS", 0):
         yield
 
 

@@ -40,7 +40,7 @@ def _as_a_long_clip_on_a_gpu():
     """Sparse attention is advised only with kitchen's kernels, and at a length that would take a CPU minutes."""
     library = sys.modules[node_class("H3 Fit").__module__].__package__
     with ExitStack() as stack:
-        stack.enter_context(patch.object(sys.modules[f"{library}.job.speed"], "SPARSE_FROM_ROWS", 0))
+        stack.enter_context(patch.object(sys.modules[f"{library}._common.model.attention"], "SPARSE_FROM_ROWS", 0))
         weights_room = sys.modules[f"{library}._common.host.layouts"]
         stack.enter_context(patch.object(weights_room, "kitchen_is_eager", lambda _: False))
         yield

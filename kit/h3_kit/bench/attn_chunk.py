@@ -112,13 +112,13 @@ def with_room(model: Any, room: float | None) -> Any:
     """H3 Low VRAM at `auto`, with so many hidden widths a row for one model call. With no `room`, at `low_vram`."""
     patched, _ = _in_mode(model, "auto" if room else "low_vram", 8192)
     pack = declared(patched.model_options)["h3-attn-chunk"]
-    offered = pack["ways_to_run"](model=model, model_options=model.model_options)
+    offered = pack["ways_to_run"](model, model.model_options)
 
-    def fitting(*, sizes: Sizes) -> list[Any]:
-        ways = offered(sizes=sizes)
+    def fitting(sizes: Sizes) -> list[Any]:
+        ways = offered(sizes)
         return [way for way in ways if not room or ALLOWANCE * way["peak_bytes"] <= room * sizes.width_bytes]
 
-    pack["ways_to_run"] = lambda **_: fitting
+    pack["ways_to_run"] = lambda *_: fitting
     return patched
 
 
@@ -215,7 +215,7 @@ def _computed(model: Any) -> Iterator[tuple[object, ...]]:
     full = weights.FULL
     real = Sizes(0, full.hidden, full.heads, full.head_dim, full.ffn, itemsize=2)
     packs = [declared(_in_mode(model, mode, 8192)[0].model_options)["h3-attn-chunk"] for mode in MODES]
-    formulas = [pack["ways_to_run"](model=model, model_options=model.model_options) for pack in packs]
+    formulas = [pack["ways_to_run"](model, model.model_options) for pack in packs]
     for name, shape in REAL_CLIPS.items():
         sizes = replace(real, rows=shape.rows)
-        yield name, f"{shape.rows:,}", *(ways(sizes=sizes)[0]["peak_bytes"] / 2**30 for ways in formulas)
+        yield name, f"{shape.rows:,}", *(ways(sizes)[0]["peak_bytes"] / 2**30 for ways in formulas)

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -48,13 +47,13 @@ def _node() -> Any:
 
 def _strict(model: Any, mode: str = "sparse", ceiling: float = DEFAULT, **settings: Any) -> Any:
     """As after a restart, so that each run pays for the trial of `fastest`."""
-    sys.modules[_node().__module__].EARLIER_RUNS.trials.clear()
+    host.pack_module("h3-strict-backend", "nodes").EARLIER_RUNS.trials.clear()
     return _node().execute(model, mode, max_sparse_error=ceiling, **settings).result[0]
 
 
 def _on_the_stand_in(model: Any, ceiling: float) -> Any:
     """Only PyTorch's dense attention is offered, whose calls the judge counts."""
-    backends = sys.modules[sys.modules[_node().__module__].apply_strict.__module__].BACKENDS
+    backends = host.pack_module("h3-strict-backend", "kernels.backends").BACKENDS
     with plain_sol.installed(), mock.patch.dict(backends, {"pytorch": backends["pytorch"]}, clear=True):
         return _strict(model, ceiling=ceiling, sparse_from_rows=0)
 
@@ -117,7 +116,7 @@ class Modelled(NamedTuple):
 
 
 def _trace_sparse(job: Job, ceiling: float, trace: Callable[..., gpu_time.Trace]) -> Modelled:
-    run = sys.modules[sys.modules[_node().__module__].EarlierRuns.__module__]
+    run = host.pack_module("h3-strict-backend", "sampling.run")
     with mock.patch.object(run, "Receipt", wraps=run.Receipt) as receipt:
         traced = trace(partial(_strict, ceiling=ceiling), job)
     answers = receipt.call_args.args[1].answers

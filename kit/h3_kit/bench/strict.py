@@ -1,7 +1,6 @@
 """h3-strict-backend: each backend's time, peak and error, `fastest` against the named modes, and the checks' cost."""
 
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -58,7 +57,7 @@ def _strict(model: Any, mode: str = "pytorch") -> Any:
 
 
 def _earlier_runs() -> Any:
-    return sys.modules[_node().__module__].EARLIER_RUNS
+    return host.pack_module("h3-strict-backend", "nodes").EARLIER_RUNS
 
 
 def _deep(widths: weights.Widths, depth: int, dtype: torch.dtype) -> Any:

@@ -5,16 +5,15 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from ._common.node.extension import Pack
-from ._common.node.inputs import require_choice
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
-from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, reporting_schema
+from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, check_widgets, reporting_schema
 from .patch import apply_to_guider, apply_to_model, offer
 from .sampling.summary import describe
-from .settings import AUTO, LEAST_TOKENS, MODES, MOST_TOKENS, NORMAL, Settings
+from .settings import AUTO, LEAST_TOKENS, MODES, MOST_TOKENS, NORMAL, ChunkSettings
 from .tuning import DEFAULT_TOKENS
 
-ChunkState = io.Custom("H3_ATTENTION_CHUNK_STATE")
+StateSocket = io.Custom("H3_ATTENTION_CHUNK_STATE")
 REQUESTS = (AUTO, *MODES)
 
 
@@ -42,7 +41,7 @@ def _chunk_tokens() -> Any:
 
 
 def _state() -> Any:
-    return ChunkState.Output(display_name="attention_chunk_state", tooltip="What the run did, for H3 Chunk Report.")
+    return StateSocket.Output(display_name="attention_chunk_state", tooltip="What the run did, for H3 Chunk Report.")
 
 
 class H3PacksAttentionChunking(io.ComfyNode):
@@ -76,10 +75,9 @@ class H3PacksAttentionChunking(io.ComfyNode):
         requested_memory_mode: str = AUTO,
         chunk_tokens: int = DEFAULT_TOKENS,
     ) -> io.NodeOutput:
-        require_choice("memory_mode", memory_mode, MODES)
-        require_choice("requested_memory_mode", requested_memory_mode, REQUESTS)
+        check_widgets(cls, locals())
         reporter = Reporter.for_node(cls)
-        settings = Settings(requested_memory_mode, chunk_tokens, memory_mode, reporter.title, on_guider=True)
+        settings = ChunkSettings(requested_memory_mode, chunk_tokens, memory_mode, reporter.title, on_guider=True)
         return io.NodeOutput(*apply_to_guider(guider, settings, reporter))
 
 
@@ -99,8 +97,8 @@ class H3PacksLowVRAM(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, memory_mode: str = AUTO, chunk_tokens: int = DEFAULT_TOKENS) -> io.NodeOutput:
-        require_choice("memory_mode", memory_mode, REQUESTS)
-        settings = Settings(memory_mode, chunk_tokens)
+        check_widgets(cls, locals())
+        settings = ChunkSettings(memory_mode, chunk_tokens)
         return io.NodeOutput(*apply_to_model(model, settings, Reporter.for_node(cls)))
 
 
@@ -113,7 +111,7 @@ class H3PacksChunkReport(io.ComfyNode):
             category=FOR_OLD_WORKFLOWS,
             description="Shows which memory mode ran, its peak, and what could not be split.",
             inputs=[
-                ChunkState.Input("state", tooltip="From H3 Attention Chunking or H3 Low VRAM."),
+                StateSocket.Input("state", tooltip="From H3 Attention Chunking or H3 Low VRAM."),
                 io.Latent.Input("latent", tooltip="The sampler's output, so that the report comes after sampling."),
             ],
             outputs=[io.Latent.Output(), io.String.Output(display_name="text")],

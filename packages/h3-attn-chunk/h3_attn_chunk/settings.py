@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from ._common.node.inputs import require_range
 from .tuning import DEFAULT_TOKENS
 
 MODES = NORMAL, LOW, ULTRA = "normal", "low_vram", "ultra_low_vram"  # from the fastest and hungriest down
@@ -11,15 +10,12 @@ LEAST_TOKENS, MOST_TOKENS = 256, 65536
 
 
 @dataclass(frozen=True)
-class Settings:
+class ChunkSettings:
     mode: str = AUTO
     chunk_tokens: int = DEFAULT_TOKENS
     ceiling: str = NORMAL  # the hungriest mode that `auto` may pick
     node: str = "H3 Low VRAM"  # empty where another pack has switched chunking on, so that there is nothing to set
     on_guider: bool = False
-
-    def __post_init__(self) -> None:
-        require_range("chunk_tokens", self.chunk_tokens, LEAST_TOKENS, MOST_TOKENS, whole=True)
 
     @property
     def mode_input(self) -> str:

@@ -8,7 +8,7 @@ SLOT_TAKEN = "another optimized_attention_override is already present"
 OWN_KERNEL = "the checkpoint names its own attention kernel, which an override would turn off"
 
 
-class State(TypedDict):
+class ChunkState(TypedDict):
     enabled: bool  # whether query chunking has the override slot. The other modes do not need it.
     reason: str
     chunk_tokens: int
@@ -36,9 +36,9 @@ class State(TypedDict):
     advice: str  # what to do next
 
 
-def fresh(mode: str, chunk_tokens: int) -> State:
+def fresh(mode: str, chunk_tokens: int) -> ChunkState:
     """Before a run. The fields that are not named here are zero, false or empty."""
-    empty = {name: kind() for name, kind in State.__annotations__.items() if name != "mode"}
+    empty = {name: kind() for name, kind in ChunkState.__annotations__.items() if name != "mode"}
     named = {
         "enabled": True,
         "reason": "query chunking active",
@@ -47,10 +47,10 @@ def fresh(mode: str, chunk_tokens: int) -> State:
         "mode_reason": "the model has not run yet",
         "advice": "Check that the sampler gets its model or guider from the node that made this state.",
     }
-    return cast(State, empty | named)
+    return cast(ChunkState, empty | named)
 
 
-def count_call(state: State, rows: int, chunks: int) -> None:
+def count_call(state: ChunkState, rows: int, chunks: int) -> None:
     state["calls"] += 1
     state["chunked_calls"] += chunks > 1
     state["max_sequence_tokens"] = max(state["max_sequence_tokens"], rows)

@@ -1,4 +1,3 @@
-import sys
 from dataclasses import replace
 
 import pytest
@@ -37,9 +36,9 @@ def job():
 
 
 @pytest.fixture
-def in_pack(nodes):
+def in_pack():
     """A module of the pack as the host has loaded it."""
-    return lambda name: sys.modules[nodes["H3PacksLowVRAM"].__module__.replace(".nodes", f".{name}")]
+    return lambda name: host.pack_module("h3-attn-chunk", name)
 
 
 @pytest.fixture

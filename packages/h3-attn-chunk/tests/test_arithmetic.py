@@ -15,11 +15,11 @@ from h3_attn_chunk.planning.cuts import Grade, cut
 from h3_attn_chunk.planning.hindrances import Hindrance as H
 from h3_attn_chunk.planning.peak import peak_bytes
 from h3_attn_chunk.planning.ways import grades
-from h3_attn_chunk.settings import MODES, Settings
+from h3_attn_chunk.settings import MODES, ChunkSettings
 from h3_attn_chunk.state import fresh
 from h3_common.memory.sizes import FUSED, Sizes
 from h3_common.model import limits
-from h3_common.model.kernels import SAGE, SOL, kernel_workspace
+from h3_common.model.bounds import SAGE, SOL, kernel_workspace
 
 REAL = Sizes(37_710, 5376, 56, 128, 14336, itemsize=2)
 LEAN = Grade("low_vram", 8192)
@@ -66,7 +66,7 @@ def test_any_cut_covers_the_heads_within_the_limits(rows, heads, grade, kernel, 
 @pytest.mark.parametrize("rows", [74_899, 99_865, 199_729, 299_521, 1_200_000])
 def test_no_attention_call_crosses_32_bits(rows):
     sizes, x = replace(REAL, rows=rows), torch.empty(rows, 5376, device="meta")
-    offered = [grade for grade in grades(Settings(), sizes) if grade.groups]
+    offered = [grade for grade in grades(ChunkSettings(), sizes) if grade.groups]
     for cuts in [cut(sizes, LEAN, H.UNSLICED_QKV), *(cut(sizes, grade) for grade in (LEAN, offered[0], offered[-1]))]:
         calls = max(cuts.groups, key=max)
 
@@ -105,7 +105,7 @@ def test_the_copy_of_a_weight_that_is_cast_is_counted():
 
 
 def fewest_cuts(sizes, widths, found=H.NONE):
-    return next(g for g, peak in grades(Settings(), sizes, found).items() if peak <= widths * sizes.width_bytes)
+    return next(g for g, peak in grades(ChunkSettings(), sizes, found).items() if peak <= widths * sizes.width_bytes)
 
 
 @pytest.mark.parametrize("rows", [4_000, 15_399, 37_710, 70_000])
@@ -132,13 +132,13 @@ def test_heads_are_in_as_few_groups_as_fit():
 @pytest.mark.parametrize("rows", [15_399, 37_710, 63_192, 109_062])
 def test_the_kernel_of_strict_attention_gets_at_most_nine_calls_a_block_so_that_its_trials_fit_in_ten(rows):
     sizes = replace(REAL, rows=rows, override=FUSED, workspace=partial(kernel_workspace, SOL))
-    for grade in {LEAN, *(grade for grade in grades(Settings(), sizes) if grade.groups)}:
+    for grade in {LEAN, *(grade for grade in grades(ChunkSettings(), sizes) if grade.groups)}:
         assert cut(sizes, grade).kernel_calls(rows) <= 9
 
 
 @given(st.sampled_from(MODES), st.integers(1, 300_000), TOKENS, st.sampled_from(H))
 def test_auto_offers_ever_smaller_ways_under_its_ceiling_and_cuts_theirs_last(ceiling, rows, tokens, found):
-    offered = grades(Settings(chunk_tokens=tokens, ceiling=ceiling), replace(REAL, rows=rows), found)
+    offered = grades(ChunkSettings(chunk_tokens=tokens, ceiling=ceiling), replace(REAL, rows=rows), found)
     chunked = [grade for grade in offered if grade.chunks_blocks]
     assert chunked
     assert all(MODES.index(grade.mode) >= MODES.index(ceiling) for grade in offered)

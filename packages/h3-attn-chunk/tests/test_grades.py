@@ -186,7 +186,7 @@ def test_code_that_keeps_state_is_left_whole_where_only_the_plans_margins_speak_
     leave_room(2**32 - plans[-1]["room_bytes"] + plans[-1]["need_bytes"] - plans[-1]["peak_bytes"] // 30)
     patched, state = low_vram(blending(narrow.clone()), mode)
     assert min(sample(patched, job).decibels_from(expected)) >= 100
-    assert (plans[-1]["way"]["last_resort"], state["unproved"]) == (True, [])
+    assert (plans[-1]["fits"], plans[-1]["way"]["last_resort"], state["unproved"]) == (False, False, [])
 
 
 @pytest.mark.parametrize("mode", ["auto", "low_vram"])

@@ -251,10 +251,7 @@ def test_what_the_model_declares(small, low_vram):
         declared(low_vram(small, mode, 8192)[0].model_options)["h3-attn-chunk"] for mode in ("auto", "low_vram")
     )
     assert (low["memory_mode"], low["chunk_tokens"]) == ("low_vram", 8192)
-    auto_ways, (low_way,) = (
-        pack["ways_to_run"](model=small, model_options=small.model_options)(sizes=sizes, novelty=1)
-        for pack in (auto, low)
-    )
+    auto_ways, (low_way,) = (pack["ways_to_run"](small, small.model_options)(sizes) for pack in (auto, low))
     assert auto_ways[0]["peak_bytes"] > 3.5 * low_way["peak_bytes"]
     assert low_way in auto_ways
 

@@ -7,7 +7,7 @@ from comfy_api.latest import io
 from ._common.node.extension import Pack
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
-from ._common.node.schema import MORE, reporting_schema
+from ._common.node.schema import MORE, check_widgets, reporting_schema
 from .patch import PLACES, PROFILE_NAMES, apply_block_cache
 
 
@@ -41,6 +41,7 @@ class H3PacksBlockCache(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, profile: str = "auto", cache_device: str = "auto") -> io.NodeOutput:
+        check_widgets(cls, locals())
         return io.NodeOutput(apply_block_cache(model, profile, cache_device, Reporter.for_node(cls)))
 
 

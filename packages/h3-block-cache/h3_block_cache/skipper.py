@@ -5,32 +5,53 @@ from collections.abc import Callable, Collection, Hashable
 from torch import Tensor
 
 from . import tuning
+from ._common.caching.cache import ReplayingCache
 from ._common.caching.skip_plan import TOO_EARLY, Verdict
-from ._common.caching.skipper import Conditions, Skipper
+from ._common.caching.skipper import ByCondition
 from ._common.host.sampling import ConditionsCall
-from ._common.model.rows import Rows
 from ._common.model.schedule import Schedule
-from ._common.run.layer import BlockArgs, Call, Layer, Lesson, snapshot
+from ._common.node.facts import Facts
+from ._common.run.layer import BlockArgs, Call, Layer, Lesson, rows_of, snapshot
+from ._common.run.patch import Run
+from ._common.run.stages import Stage
 from ._common.run.storage import Store
+from .profiles import choose
 from .residuals import SpanResiduals
 
 UNSTABLE = Verdict(False, "the work of the blocks that it would leave out changed too much from step to step")
 
 
-class SpanSkipper(Skipper, Layer):
+class BlockCache(ReplayingCache, Layer):
     """The shared replay says which steps to shorten. This does it, and learns from the steps that are computed."""
 
     verb = "Shortened"
     span: range
     _residuals: SpanResiduals  # of the present model call
 
-    def __init__(self, schedule: Schedule, span: range, shortening: tuning.Shortening, store: Store) -> None:
-        self.span, self._shortening, self.correction = span, shortening, shortening.correction
-        self._schedule, self._step, self._last_computed = schedule, -1, -1
-        self._conditions = Conditions(lambda name: SpanResiduals(name, store), SpanResiduals.drop)
+    def __init__(self, asked: str, title: str, run: Run, store: Store) -> None:
+        (self._profile, self._why), depth = choose(asked, run.schedule), len(run.net.blocks)
+        super().__init__(run, title, store, self._profile.limits, self._profile.span(depth))
+        if not self.span:
+            self.outcome.refusal = f"a model of {depth} blocks has none to skip between its first and its last"
+        self._shortening, self.correction = self._profile.shortening, self._profile.shortening.correction
+        self._schedule, self._step, self._last_computed = run.schedule, -1, -1
+        self._conditions = ByCondition(lambda name: SpanResiduals(name, store), SpanResiduals.drop)
         self._learning = self._guessing = False
         self._later_skips = 0
         self._called: set[Hashable] = set()  # the conditions that the present step has come to
+
+    def begin(self) -> None:
+        super().begin()
+        self.run.add_layer(Stage.SPAN_CACHE, self, steady=True)  # at work, the cache turns the graph off
+
+    def opening(self, facts: Facts) -> list[str]:
+        facts["mode"] = self._profile.name
+        lines = [*super().opening(facts), f"It used the profile {facts['mode']}, {self._why}."]
+        if self.outcome.skipped:
+            lines.append(
+                f"A shortened step leaves out {len(self.span)} of the model's {len(self.run.net.blocks)} blocks."
+            )
+        return lines
 
     def objection(self, step: int) -> Verdict | None:
         states = self._conditions.states()
@@ -78,15 +99,15 @@ class SpanSkipper(Skipper, Layer):
         hidden = args["img"]
         if index == self.span.start:
             if self._guessing:
-                rows = Rows.of(call["latents"], call["net"].patch_size)
-                self._residuals.add_forecast(hidden, rows, self._schedule, self._step, self._shortening.sound_trend)
+                trend = self._shortening.sound_trend
+                self._residuals.add_forecast(hidden, rows_of(call), self._schedule, self._step, trend)
             else:
                 self._residuals.enter(hidden)
         return {"img": hidden} if self._guessing and index in self.span else None
 
     def after_block(self, call: Call, index: int, args: BlockArgs, result: BlockArgs) -> None:
         if index == self.span[-1]:
-            self._residuals.leave(self._step, result["img"], Rows.of(call["latents"], call["net"].patch_size))
+            self._residuals.leave(self._step, result["img"], rows_of(call))
 
     def lesson(self, call: Call) -> Lesson:
         learnt = self._learning and self._residuals.steps[-1:] == [self._step]

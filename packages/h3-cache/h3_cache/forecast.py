@@ -3,54 +3,42 @@
 from collections.abc import Callable
 from itertools import chain
 
-from . import tuning
 from ._common.caching import summary
 from ._common.caching.cache import ReplayingCache, target_rows
 from ._common.caching.skip_plan import SkipPlan, Verdict
-from ._common.caching.skipper import Skipper
-from ._common.model.attention import attention_is_stock, override_owner
+from ._common.model.attention import override_owner, sparse_would_gain
 from ._common.model.schedule import Schedule
 from ._common.node.advice import Advice
 from ._common.node.facts import Facts
 from ._common.node.report import Reporter
 from ._common.run.patch import Run
 from ._common.run.storage import Store
-from .settings import Settings
+from .settings import CacheSettings
 
 Agree = Callable[[float], float]  # see `Skipper.agree`
 _THRESHOLDS = [hundredths / 100 for hundredths in range(1, 101)]  # all that the widget keeps, but 0
 
 
-class VerboseLog:
-    def __init__(self, settings: Settings, reporter: Reporter) -> None:
-        self._verbose, self._reporter = settings.verbose, reporter
-
-    def __call__(self, step: int, verdict: Verdict) -> None:
-        if self._verbose:
-            done = "skipped" if verdict.skip else "computed"
-            self._reporter.info(f"step {step + 1}: {done}, {verdict.reason}. {verdict.figures}")
-
-
-class StepSkipper(Skipper):
-    def __init__(self, log: VerboseLog, agree: Agree | None) -> None:
-        self._log, self._agree = log, agree
-
-    def agree(self, value: float) -> float:
-        return self._agree(value) if self._agree else value
-
-    def begin_step(self, schedule: Schedule, step: int, verdict: Verdict, later_skips: int) -> None:
-        self._log(step, verdict)
+def log_verdict(reporter: Reporter, step: int, verdict: Verdict) -> None:
+    reporter.info(f"step {step + 1}: {'skipped' if verdict.skip else 'computed'}, {verdict.reason}. {verdict.figures}")
 
 
 class Forecast(ReplayingCache):
     """Its advice names a setting only if the plan that it leads to keeps the promise."""
 
-    def __init__(self, settings: Settings, reporter: Reporter, agree: Agree | None, run: Run, store: Store) -> None:
-        super().__init__(
-            run, reporter.title, store, StepSkipper(VerboseLog(settings, reporter), agree), settings.limits
-        )
-        self._on_a_worker = agree is not None  # where no other node of ours can join it
-        self.recovers = not self._on_a_worker  # a call that one worker alone repeats would wait for the others for ever
+    def __init__(
+        self, settings: CacheSettings, reporter: Reporter, agree: Agree | None, run: Run, store: Store
+    ) -> None:
+        super().__init__(run, reporter.title, store, settings.limits)
+        self._verbose, self._reporter, self._with_other_workers = settings.verbose, reporter, agree
+        self.recovers = agree is None  # a call that one worker alone repeats would wait for the others for ever
+
+    def agree(self, value: float) -> float:
+        return self._with_other_workers(value) if self._with_other_workers else value
+
+    def begin_step(self, schedule: Schedule, step: int, verdict: Verdict, later_skips: int) -> None:
+        if self._verbose:
+            log_verdict(self._reporter, step, verdict)
 
     def summary(self) -> tuple[str, Facts]:
         text, facts = super().summary()
@@ -62,7 +50,7 @@ class Forecast(ReplayingCache):
         return text, facts
 
     def for_speed(self, plan: SkipPlan) -> str | None:
-        usual = Settings()
+        usual = CacheSettings()
         window = {"start_percent": usual.start_percent, "end_percent": usual.end_percent}
         defaults = [
             Advice(self.title, "plans skips", window, len(plan.with_limits(window=usual.limits.window).steps)),
@@ -70,7 +58,9 @@ class Forecast(ReplayingCache):
         ]
         if not plan.steps and (more := summary.to_skip_more(chain(defaults, summary.other_sampling(plan)))):
             return more
-        if not self._sparse_would_act():
+        # On a worker, no other node of ours can join this one.
+        taken = self._with_other_workers or override_owner(self.run.options)
+        if taken or not sparse_would_gain(self.run.model, target_rows(self.run)):
             return None
         advice = Advice("H3 Strict Attention", "runs sparse", {"mode": "sparse"}, action="add")
         return f"For more speed, {advice.give()}."
@@ -84,8 +74,3 @@ class Forecast(ReplayingCache):
     def _at_threshold(self, plan: SkipPlan, threshold: float) -> Advice:
         planned = plan.with_limits(threshold=threshold)
         return Advice(self.title, "plans skips", {"reuse_threshold": threshold}, len(planned.steps))
-
-    def _sparse_would_act(self) -> bool:
-        if self._on_a_worker or override_owner(self.run.options) or target_rows(self.run) < tuning.SPARSE_FROM_ROWS:
-            return False
-        return attention_is_stock(self.run.model)

@@ -4,7 +4,6 @@ It stands in for the node MiniMaxH3Cache, and decides as that does: on video and
 from 1. Unlike that node, it keeps a residual for each condition.
 """
 
-import weakref
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 
@@ -16,19 +15,19 @@ from ._common.caching import summary
 from ._common.caching.cache import SEVERAL_GPUS, Cache, Sampling
 from ._common.caching.rehearsal import SamplerTraits
 from ._common.caching.skip_plan import IN_A_ROW, NOT_FINITE, OUTSIDE_WINDOW, TOO_EARLY, SkipPlan, Verdict
-from ._common.caching.skipper import Conditions, Skipper
+from ._common.caching.skipper import ByCondition
 from ._common.host.sampling import is_guided, is_sampler
 from ._common.model.rows import Rows
 from ._common.model.schedule import Schedule
 from ._common.node.advice import Advice
 from ._common.node.facts import Facts
 from ._common.node.report import Reporter
-from ._common.run.layer import BlockArgs, Call, Layer, Lesson, snapshot
+from ._common.run.layer import BlockArgs, Call, Layer, Lesson, rows_of, sigma_of, snapshot
 from ._common.run.patch import Run
 from ._common.run.stages import Stage
 from ._common.run.storage import Store
-from .forecast import VerboseLog
-from .settings import Settings
+from .forecast import log_verdict
+from .settings import CacheSettings
 
 
 def signature(stream: Tensor) -> Tensor:
@@ -49,12 +48,12 @@ class Held:
     seen: int = -1  # the latest step that was decided
     in_store: bool = True  # The residual is not, if its step was answered from disk.
 
-    def may_be_held_next(self, settings: Settings, steps: int) -> bool:
+    def may_be_held_next(self, settings: CacheSettings, steps: int) -> bool:
         step = self.seen + 1
         allowed = step < steps and settings.limits.in_window(step + 1, steps) and step - self.step <= settings.max_steps
         return allowed and self.signature is not None and self.change < settings.reuse_threshold
 
-    def decide(self, settings: Settings, step: int, steps: int, signature: Tensor) -> Verdict:
+    def decide(self, settings: CacheSettings, step: int, steps: int, signature: Tensor) -> Verdict:
         self.seen = step
         if self.signature is None or step <= self.step:
             return TOO_EARLY
@@ -71,7 +70,7 @@ class Held:
         return Verdict(False, "each step changed the clip by more than reuse_threshold", figures)
 
 
-def expected_skips(settings: Settings, schedule: Schedule) -> int:
+def expected_skips(settings: CacheSettings, schedule: Schedule) -> int:
     """If the stack's input changes as the picture's noise level does. The run itself may well decide otherwise."""
     held, count = Held(None), 0
     for step, sigma in enumerate(torch.tensor(schedule.sigmas[:-1])):
@@ -82,26 +81,32 @@ def expected_skips(settings: Settings, schedule: Schedule) -> int:
     return count
 
 
-class HoldLayer(Skipper, Layer):
+class Hold(Cache, Layer):
     """A sampler that restarts comes to a step of the schedule several times. Each such visit counts as a step."""
 
     _held: Held
     _rows: Rows
     _signature: Tensor | None  # of the present call, once it has reached the blocks
-    cache: "Hold"
 
-    def __init__(self, settings: Settings, schedule: Schedule, store: Store, log: VerboseLog) -> None:
-        self._settings, self._schedule, self._store, self._log = settings, schedule, store, log
-        self._conditions = Conditions(Held, lambda held: store.drop(held.name))
+    def __init__(self, settings: CacheSettings, reporter: Reporter, run: Run, store: Store) -> None:
+        super().__init__(run, reporter.title, store)
+        self._settings, self._schedule, self._reporter = settings, run.schedule, reporter
+        self._conditions = ByCondition(Held, lambda held: store.drop(held.name))
         self._step, self._first_in_step, self._skipping = -1, False, False
         self.visits: list[bool] = []  # whether every model call of each was skipped
         self.verdicts: list[Verdict] = []
+
+    def begin(self) -> None:
+        self.run.add_layer(Stage.STACK_CACHE, self)
+
+    def saving(self, sampling: Sampling) -> float:
+        return expected_skips(self._settings, sampling.schedule)
 
     def savepoint(self) -> Callable[[], None]:
         return snapshot(self, self._conditions, *self._conditions.states())
 
     def before_call(self, call: Call) -> None:
-        sigma, outcome = float(call["timestep"].flatten()[0]) / 1000, self.cache.outcome
+        sigma, outcome = sigma_of(call), self.outcome
         step, self._skipping, self._signature = self._schedule.step_of(sigma), False, None
         if "multigpu_thread_device" in call["options"]:
             outcome.refusal = outcome.refusal or f"{SEVERAL_GPUS}. Set reuse to forecast"
@@ -109,7 +114,7 @@ class HoldLayer(Skipper, Layer):
             between = "this sampler calls the model between its steps. Use res_multistep or euler"
             outcome.refusal = outcome.refusal or between
         if not self.visits:
-            self.cache.find_a_place()
+            self.find_a_place()
         self._first_in_step = step != self._step
         if self._first_in_step:
             self._step = step
@@ -117,10 +122,10 @@ class HoldLayer(Skipper, Layer):
             self.visits.append(outcome.refusal is None)
         if outcome.refusal is None:
             self._held = self._conditions.state_of(call)
-            self._rows = Rows.of(call["latents"], call["net"].patch_size)
+            self._rows = rows_of(call)
 
     def watches_blocks(self, call: Call) -> bool:
-        return self.cache.outcome.refusal is None
+        return self.outcome.refusal is None
 
     def reads_rows(self, call: Call, index: int) -> bool:
         return index in (0, len(call["net"].blocks))
@@ -135,15 +140,14 @@ class HoldLayer(Skipper, Layer):
             return
         # The residual takes the place of the input, so a condition never holds more than one tensor.
         held = self._held
-        residual = self._store.get(held.name).neg_().add_(self._rows.target(result["img"]))
-        self._store.put(held.name, residual)
+        residual = self.store.get(held.name).neg_().add_(self._rows.target(result["img"]))
+        self.store.put(held.name, residual)
         self._computed(finite=bool(residual.sum(dtype=torch.float32).isfinite()), in_store=True)
 
     def after_call(self, call: Call, output: list[Tensor]) -> None:
-        outcome, watch = self.cache.outcome, self.cache.watch
         if self._first_in_step and not self._skipping:
-            outcome.refusal = outcome.refusal or watch.rival()
-        watch.overlook()
+            self.outcome.refusal = self.outcome.refusal or self.watch.rival()
+        self.watch.overlook()
 
     def lesson(self, call: Call) -> Lesson:
         return {} if self._signature is None else {"signature": self._signature, "finite": self._held.finite}
@@ -157,7 +161,7 @@ class HoldLayer(Skipper, Layer):
         self.after_call(call, [])
 
     def large_lessons(self) -> Collection[Hashable]:
-        states = [] if self.cache.outcome.refusal else self._conditions.states()
+        states = [] if self.outcome.refusal else self._conditions.states()
         return [
             (held.name, held.step) for held in states if held.may_be_held_next(self._settings, self._schedule.steps)
         ]
@@ -165,7 +169,8 @@ class HoldLayer(Skipper, Layer):
     def _decide(self, signature: Tensor, can_skip: bool) -> None:
         verdict = self._held.decide(self._settings, self._step, self._schedule.steps, signature)
         verdict = TOO_EARLY if verdict.skip and not can_skip else verdict
-        self._log(self._step, verdict)
+        if self._settings.verbose:
+            log_verdict(self._reporter, self._step, verdict)
         self.verdicts.append(verdict)
         self.visits[-1] &= verdict.skip
         self._signature, self._skipping = signature, verdict.skip
@@ -180,30 +185,13 @@ class HoldLayer(Skipper, Layer):
         self._decide(torch.cat([signature(stream) for stream in self._rows.streams(hidden)]), self._held.in_store)
         target = self._rows.target(hidden)
         if self._skipping:
-            target.add_(self._store.get(self._held.name))
+            target.add_(self.store.get(self._held.name))
         else:
-            self._store.put(self._held.name, target.clone())
-
-
-class Hold(Cache):
-    skipper: HoldLayer
-
-    def __init__(self, settings: Settings, reporter: Reporter, run: Run, store: Store) -> None:
-        layer = HoldLayer(settings, run.schedule, store, VerboseLog(settings, reporter))
-        super().__init__(run, reporter.title, store, layer)
-        self._settings = settings
-
-    def begin(self) -> None:
-        self.skipper.cache = weakref.proxy(self)  # the run's options hold the layer
-        self.run.add_layer(Stage.STACK_CACHE, self.skipper)
-
-    def saving(self, sampling: Sampling) -> float:
-        return expected_skips(self._settings, sampling.schedule)
+            self.store.put(self._held.name, target.clone())
 
     def summary(self) -> tuple[str, Facts]:
-        visits = self.skipper.visits
-        self.outcome.steps = len(visits) or self.outcome.steps
-        self.outcome.skipped = [visit for visit, skipped in enumerate(visits) if skipped]
+        self.outcome.steps = len(self.visits) or self.outcome.steps
+        self.outcome.skipped = [visit for visit, skipped in enumerate(self.visits) if skipped]
         return super().summary()
 
     def opening(self, facts: Facts) -> list[str]:
@@ -215,8 +203,8 @@ class Hold(Cache):
         else:
             remark = f"To let it skip, {forecast.give()}." if self._forecast_plans_skips() else summary.AS_WITHOUT
         if outcome.skipped:
-            return [summary.gain(self.skipper.verb, outcome, facts), remark]
-        reason = "" if outcome.refusal else f": {summary.main_reason(self.skipper.verdicts)}"
+            return [summary.gain(self.verb, outcome, facts), remark]
+        reason = "" if outcome.refusal else f": {summary.main_reason(self.verdicts)}"
         return [f"No step was skipped{reason}.", remark]
 
     def _forecast_plans_skips(self) -> bool:

@@ -7,15 +7,15 @@ from comfy_api.latest import io
 from ._common.node.extension import Pack
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
-from ._common.node.schema import MORE, reporting_schema
+from ._common.node.schema import MORE, check_widgets, reporting_schema
 from .compare.node import H3PacksCacheCompare
 from .patch import apply_cache
 from .raylight.driver import with_cache
 from .resume.files import watch_files
 from .resume.node import H3PacksResume
-from .settings import PLACES, REUSES, Settings
+from .settings import PLACES, REUSES, CacheSettings
 
-DEFAULTS = Settings()
+DEFAULTS = CacheSettings()
 
 
 class H3PacksCache(io.ComfyNode):
@@ -93,7 +93,8 @@ class H3PacksCache(io.ComfyNode):
         verbose: bool = DEFAULTS.verbose,
         reuse: str = DEFAULTS.reuse,
     ) -> io.NodeOutput:
-        settings = Settings(reuse_threshold, start_percent, end_percent, max_steps, device, verbose, reuse)
+        check_widgets(cls, locals())
+        settings = CacheSettings(reuse_threshold, start_percent, end_percent, max_steps, device, verbose, reuse)
         return io.NodeOutput(apply_cache(model, settings, Reporter.for_node(cls)))
 
 
@@ -121,7 +122,8 @@ class H3PacksCacheRaylight(io.ComfyNode):
         end_percent: float = DEFAULTS.end_percent,
         max_steps: int = DEFAULTS.max_steps,
     ) -> io.NodeOutput:
-        settings = Settings(reuse_threshold, start_percent, end_percent, max_steps)
+        check_widgets(cls, locals())
+        settings = CacheSettings(reuse_threshold, start_percent, end_percent, max_steps)
         return io.NodeOutput(with_cache(ray_actors, settings, Reporter.for_node(cls)))
 
 

@@ -4,7 +4,6 @@
 SIGNATURE_ROWS, SIGNATURE_COLUMNS = 100, 64
 # For its advice to try `forecast`: about what a rehearsal finds. The plan tells only Euler's 1 from a larger value.
 USUAL_LEVERAGES = {"euler": 1.0, "res_multistep": 1.5}
-SPARSE_FROM_ROWS = 12_288  # by default, H3 Strict Attention's mode `sparse` leaves shorter clips dense
 
 # H3 Cache Compare. These were chosen, not measured.
 

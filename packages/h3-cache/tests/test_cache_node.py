@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from h3_cache._common.caching.cache import usual_plan
-from h3_cache.settings import Settings
-from h3_common.run.declarations import declared
+from h3_cache.settings import CacheSettings
+from h3_common.run.declarations import CachedRun, declared
 from h3_kit import ROOT, foreign, host, miniature, rough, weights
 from h3_kit.bench.replay import without_network
 from h3_kit.prefetch import dynamic_vram
@@ -151,7 +151,7 @@ def test_karras_gains_with_euler(model, cached):
     "settings", [{}, {"reuse_threshold": 0.1}, {"end_percent": 0.6}, {"start_percent": 0.5}], ids=str
 )
 def test_the_readme_gives_each_settings_price(settings):
-    gains = [steps / (steps - len(usual_plan(Settings(**settings).limits, steps).steps)) for steps in (20, 8)]
+    gains = [steps / (steps - len(usual_plan(CacheSettings(**settings).limits, steps).steps)) for steps in (20, 8)]
     setting = "".join(f"`{name}` {value}" for name, value in settings.items()) or "nothing"
     row = " | ".join([setting, *(f"{gain:.2f}×" if gain > 1 else "no gain" for gain in gains)])
     assert row in (ROOT / "packages/h3-cache/README.md").read_text(encoding="utf-8")
@@ -193,9 +193,9 @@ def test_the_summary_and_the_verbose_log(model, cached, shown):
 def test_it_keeps_no_more_than_it_declares(model, cached, shown, reuse):
     patched = cached(model, reuse=reuse, reuse_threshold=0.3)
     sample(patched, JOBS["image reference"])
-    declares, sizes = declared(patched.model_options)["h3-cache"], {"rows": 67, "target_rows": 48, "row_bytes": 512}
+    run = CachedRun(67, 32, 16, hidden=128, itemsize=4, latent_bytes=14336, conditions=1, steps=20, schedule=None)
     kept = float(re.search(r"took ([\d.]+) KiB", shown[-1])[1]) * 1024
-    most = declares["cache_memory"](**sizes, latent_bytes=4 * (3072 + 512), steps=20, conditions=1)["kept_bytes"]
+    most = declared(patched.model_options)["h3-cache"]["cache_memory"](run)["kept_bytes"]
     assert 0.8 * most < kept <= most
 
 

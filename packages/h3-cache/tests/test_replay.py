@@ -11,6 +11,7 @@ import torch
 from comfy.samplers import KSAMPLER, SAMPLER_NAMES
 
 from h3_common.host.options import add_wrapper
+from h3_common.run.declarations import CachedRun, declared
 from h3_kit import foreign, sampling
 from h3_kit.miniature.clips import EMPTY_PROMPT, PROMPTS
 from h3_kit.sampling import DUAL_CLOCK, Shape, blocks_run, conditioning, guider, sample, sample_counted, sample_guider
@@ -333,13 +334,11 @@ def test_a_mask_over_the_whole_picture_does_not_hide_a_samplers_noise(model, cac
 
 
 def test_memory_is_declared_for_half_of_a_short_schedule(model, cached, shown):
-    from h3_common.run.declarations import declared
-
     patched = cached(model)
     sample(patched, replace(EIGHT, sigmas=tuple(sampling.sigmas(model, replace(EIGHT, steps=12)).tolist()[:7])))
-    sizes = {"target_rows": 48, "row_bytes": 512, "latent_bytes": 14336, "steps": 6, "conditions": 1}
+    run = CachedRun(52, 32, 16, hidden=128, itemsize=4, latent_bytes=14336, conditions=1, steps=6, schedule=None)
     kept = float(re.search(r"took ([\d.]+) KiB", shown[-1])[1]) * 1024
-    assert kept <= declared(patched.model_options)["h3-cache"]["cache_memory"](**sizes)["kept_bytes"]
+    assert kept <= declared(patched.model_options)["h3-cache"]["cache_memory"](run)["kept_bytes"]
 
 
 @pytest.mark.parametrize("negative_share", [0.002, 1.0])

@@ -28,6 +28,14 @@ class Stop(Exception):
     pass
 
 
+@pytest.fixture(autouse=True, scope="module")
+def as_after_a_restart():
+    """Earlier tests may have written a pack and loaded it, which H3 Resume takes for an update of a running ComfyUI."""
+    files = host.pack_module("h3-cache", "resume.files")
+    files.of_code.cache_clear()
+    files.start.note()
+
+
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     import folder_paths

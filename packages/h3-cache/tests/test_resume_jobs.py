@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import uuid
 from typing import NamedTuple
 
@@ -57,7 +56,7 @@ class Session:
 
     def __init__(self, base):
         self.base = base
-        self.files = sys.modules[host.pack_node("h3-cache", "H3PacksResume").__module__.replace(".node", ".files")]
+        self.files = host.pack_module("h3-cache", "resume.files")
         self.restart()
 
     def restart(self, cache="CLASSIC"):

@@ -6,20 +6,20 @@ import pytest
 import torch
 
 from h3_cache.hold import Held
-from h3_cache.settings import Settings
+from h3_cache.settings import CacheSettings
 from h3_kit.sampling import sample, sample_counted
 from h3_kit.summaries import collected_facts
 from h3_kit.survival import SHORT
 
 
 def test_hold_accumulates_the_change_since_the_last_computed_step():
-    held, settings = Held("condition", 4, torch.ones(100)), Settings(max_steps=10)
+    held, settings = Held("condition", 4, torch.ones(100)), CacheSettings(max_steps=10)
     assert [held.decide(settings, step, 20, torch.full((100,), 1.03)).skip for step in (5, 6)] == [True, False]
 
 
 def test_hold_judges_both_streams_together_as_the_original_does():
     audio_moved = torch.cat([torch.ones(98), torch.full((2,), 1.5)])
-    assert Held("condition", 4, torch.ones(100)).decide(Settings(), 5, 20, audio_moved).skip
+    assert Held("condition", 4, torch.ones(100)).decide(CacheSettings(), 5, 20, audio_moved).skip
 
 
 @pytest.mark.parametrize(
@@ -47,9 +47,9 @@ def test_hold_advises_forecast_only_where_that_skips(model, cached, shown, chang
         ({"reuse": None}, "forecast, hold"),
     ],
 )
-def test_bad_settings_are_named(values, message):
+def test_bad_settings_are_named(model, cached, values, message):
     with pytest.raises(ValueError, match=message):
-        Settings(**values)
+        cached(model, **values)
 
 
 def test_hold_counts_each_step_of_a_sampler_that_restarts(model, cached, shown):

@@ -122,7 +122,7 @@ def computed_by_two_processes(make_guider):
 
     from h3_cache._common.node.report import Reporter
     from h3_cache.patch import apply_cache
-    from h3_cache.settings import Settings
+    from h3_cache.settings import CacheSettings
     from h3_kit import miniature, weights
 
     values, both_there, turn = [0.0, 0.0], threading.Barrier(2, timeout=60), threading.Lock()
@@ -138,7 +138,10 @@ def computed_by_two_processes(make_guider):
             return largest
 
         with turn:  # The host is not made for two runs at once.
-            own, computed = apply_cache(weights.load(miniature.checkpoint()), Settings(), Reporter("Cache"), agree), []
+            own, computed = (
+                apply_cache(weights.load(miniature.checkpoint()), CacheSettings(), Reporter("Cache"), agree),
+                [],
+            )
             own.add_wrapper_with_key(
                 "calc_cond_batch", "watch", lambda run, *a: computed.append(float(a[3])) or run(*a)
             )

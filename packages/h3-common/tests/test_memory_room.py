@@ -12,7 +12,7 @@ from h3_common.memory.budget import Scenario
 from h3_common.memory.clip import Clip
 from h3_common.memory.patches import demand_of
 from h3_common.memory.plan import plan_for
-from h3_common.model.kernels import SOL, kernel_workspace
+from h3_common.model.bounds import SOL, CallSize, kernel_workspace
 from h3_common.model.limits import ANY_KERNEL, Limit
 from h3_common.node.report import Reporter
 from h3_common.run.gauge import gauge
@@ -40,7 +40,7 @@ def test_whether_a_block_takes_an_attention_is_found_through_a_wrapper(monkeypat
 
 
 def test_any_pack_may_declare_its_attention_workspace(model):
-    def workspace(**_):
+    def workspace(_):
         return 12_345
 
     patched = patch_model(model, "h3-other", Reporter("Other"), lambda _: nullcontext(), attention_workspace=workspace)
@@ -95,7 +95,7 @@ def test_the_sparse_kernel_is_bounded_by_what_kitchen_plans_for_it(rows):
     if not hasattr(compiled, "sol_attn_plan"):
         pytest.skip("this comfy-kitchen has no compiled sparse kernel")
     planned = compiled.sol_attn_plan(1, rows, 56, token_aug=256)["total"]
-    bound = kernel_workspace(SOL, heads=56, queries=rows, keys=rows, head_dim=128, itemsize=2)
+    bound = kernel_workspace(SOL, CallSize(56, rows, rows, head_dim=128, itemsize=2))
     assert planned <= bound <= 1.05 * planned
 
 

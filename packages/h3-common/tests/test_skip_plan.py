@@ -12,8 +12,8 @@ from h3_common.caching.cache import widest_plan
 from h3_common.caching.forecast import best_bend, combine, expected_error, extrapolation, interpolation, rms
 from h3_common.caching.rehearsal import SamplerTraits
 from h3_common.caching.skip_plan import NOT_FINITE, TOO_FAST, TOO_FEW, TOO_NOISY, SkipLimits, SkipPlan, skipped_in_a_row
-from h3_common.caching.summary import duration
 from h3_common.model.schedule import Schedule
+from h3_common.node.report import duration
 
 EULER, SECOND_ORDER, HIGHER_ORDER = {"leverage": 1.0}, {"leverage": 1.6}, {"leverage": 2.3}
 ER_SDE, ANCESTRAL = {"leverage": 1.9, "fresh_noise": 0.4}, {"leverage": 1.7, "fresh_noise": 0.9}
@@ -133,7 +133,10 @@ def test_a_forecast_does_not_bend_with_noise():
     assert best_bend(Schedule.even(10), {step: torch.full((2,), 5.0 + step % 2) for step in range(4)}) == 0
 
 
-@pytest.mark.parametrize(("seconds", "text"), [(0.26, "0.3 s"), (59.7, "1 min 0 s"), (190.2, "3 min 10 s")])
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [(0.2604, "260 ms"), (0.9996, "1 s"), (12.34, "12.3 s"), (59.7, "1 min 0 s"), (190.2, "3 min 10 s")],
+)
 def test_durations(seconds, text):
     assert duration(seconds) == text
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ._common.memory.footprint import stock_way
 from ._common.memory.sizes import Sizes
-from ._common.run.declarations import PROTOCOL, STOCK, ChunkingOffer, Way, Ways, declared, require_protocol
+from ._common.run.declarations import PROTOCOL, STOCK, ChunkingOffer, Way, WayFinder, declared, require_protocol
 from .tuning import CHUNKED_SHARE
 
 PACK, OWN_PACK = "h3-attn-chunk", "h3-residency"
@@ -28,16 +28,16 @@ def leaner_modes(model_options: dict[str, Any]) -> tuple[str, ...]:
     return _MODES[_MODES.index(mode) + 1 :] if mode in _MODES and installed() else _MODES
 
 
-def ways_in(mode: str, model: Any, model_options: dict[str, Any]) -> Ways:
+def ways_in(mode: str, model: Any, model_options: dict[str, Any]) -> WayFinder:
     """How the model would run under H3 Low VRAM in `mode`. Without that pack it is a rough guess, good for advice."""
     if not installed():
         return _guessed
     wired = declared(model_options).get(PACK)  # whose size of chunk stays when its mode is changed
     chunk = {"chunk_tokens": wired["chunk_tokens"]} if wired else {}
-    return _offer(mode, **chunk)["declaration"]["ways_to_run"](model=model, model_options=model_options)
+    return _offer(mode, **chunk)["declaration"]["ways_to_run"](model, model_options)
 
 
-def every_way(*, model: Any, model_options: dict[str, Any], **_: Any) -> Ways:
+def every_way(model: Any, model_options: dict[str, Any]) -> WayFinder:
     """What H3 Fit may take: the stock model, and then whatever h3-attn-chunk offers."""
     return partial(_after_stock, ways_in(AUTO, model, model_options) if installed() else None)
 
@@ -55,7 +55,7 @@ def as_planned(executor: Any, *args: Any, **kwargs: Any) -> Any:
 def outcome(model_options: dict[str, Any]) -> tuple[list[str], list[str]]:
     """Of a run in which `as_planned` switched chunking on: what stayed whole, and that pack's own sentences."""
     offer = model_options.get(_OFFER_KEY)
-    return (offer["whole_parts"](), [offer["unproved"](), offer["left_behind"]()]) if offer else ([], [])
+    return (offer["whole_parts"](), offer["remarks"]()) if offer else ([], [])
 
 
 def require_same_protocol() -> None:
@@ -77,12 +77,12 @@ def _offer(mode: str, **chunk: int) -> ChunkingOffer:
     return offer  # type: ignore[return-value]  # None was refused
 
 
-def _after_stock(offered: Ways | None, *, sizes: Sizes, **_: Any) -> list[Way]:
-    chunked = [way for way in (offered(sizes=sizes) if offered else ()) if way["chunked"]]
+def _after_stock(offered: WayFinder | None, sizes: Sizes) -> list[Way]:
+    chunked = [way for way in (offered(sizes) if offered else ()) if way["chunked"]]
     return chunked if chunked and sizes.overflows else [stock_way(sizes), *chunked]
 
 
-def _guessed(*, sizes: Sizes, **_: Any) -> list[Way]:
+def _guessed(sizes: Sizes) -> list[Way]:
     way = stock_way(sizes)
     share = 1 if sizes.own_attention or sizes.control else CHUNKED_SHARE
     return [{**way, "mode": LOW, "chunked": True, "peak_bytes": int(share * way["peak_bytes"])}]

@@ -10,19 +10,18 @@ from . import chunking
 from ._common import host
 from ._common.host.out_of_memory import is_out_of_memory
 from ._common.memory.plan import plan_for
+from ._common.model.detect import require_h3_text
 from ._common.node.advice import Advice
 from ._common.node.facts import Facts
-from ._common.node.inputs import require_choice, require_range
-from ._common.node.report import Reporter, size
+from ._common.node.report import Reporter, duration, size
 from ._common.run.declarations import PACKS_KEY, declared
 from ._common.run.gauge import Reading, gauge
 from ._common.run.patch import Run, patch_model
 from ._common.run.recovery import recovered, recovering
 from ._common.run.stages import Stage
-from .job import inputs
 from .job.of_run import planned
 from .job.report import Report
-from .job.speed import DiskAnswerWatch, Speed, duration
+from .job.speed import DiskAnswerWatch, Speed
 from .job.stages import SAMPLING, WholeJob
 from .job.summary import either, length, place, stages_of, summary, verdict
 from .policies.policy import GIB
@@ -35,8 +34,6 @@ _AFTER_FAILURE = "Make a shorter or smaller clip, or close other programs that u
 
 
 def apply_fit(model: Any, limit_gib: float, when_too_large: str, reporter: Reporter) -> Any:
-    require_range("memory_limit_gib", limit_gib, 0, MOST_LIMIT_GIB)
-    require_choice("when_too_large", when_too_large, WHEN_TOO_LARGE)
     chunking.require_same_protocol()
     scope = partial(_scope, when_too_large, reporter)
     limit = math.ceil(limit_gib * GIB)
@@ -52,7 +49,7 @@ def apply_fit(model: Any, limit_gib: float, when_too_large: str, reporter: Repor
 @contextmanager
 def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
     texts = [condition.get("cross_attn") for listed in run.guider.conds.values() for condition in listed]
-    inputs.require_text_width(run.model, {text.shape[-1] for text in texts if text is not None})
+    require_h3_text(run.model, (text for text in texts if text is not None))
     _, job, report = planned(run)
     if job is None:
         text = summary(report, verdict(report), "It samples as it is, and no limit is kept.")

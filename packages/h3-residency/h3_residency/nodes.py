@@ -7,10 +7,9 @@ import nodes as host_nodes
 from comfy_api.latest import io
 
 from ._common.node.extension import Pack
-from ._common.node.inputs import require_choice
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
-from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, reporting_schema
+from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, check_widgets, reporting_schema
 from .fit import MOST_LIMIT_GIB, STOP, WHEN_TOO_LARGE, apply_fit
 from .planning.report import STRATEGIES, plan
 from .planning.summary import summary
@@ -58,6 +57,7 @@ class H3PacksFit(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, memory_limit_gib: float = 0.0, when_too_large: str = STOP) -> io.NodeOutput:
+        check_widgets(cls, locals())
         return io.NodeOutput(apply_fit(model, memory_limit_gib, when_too_large, Reporter.for_node(cls)))
 
 
@@ -118,6 +118,7 @@ class H3PacksResidencyStrategy(io.ComfyNode):
         conditioning: Any = None,
         vae: Any = None,
     ) -> io.NodeOutput:
+        check_widgets(cls, locals())
         reporter = Reporter.for_node(cls)
         wiring = Wiring.of(cls.hidden.prompt if cls.hidden else None, reporter.node_id)  # an output node is given it
         report = plan(reporter.title, strategy, policy_epoch, model, clip, latent, conditioning, vae, wiring)
@@ -166,8 +167,8 @@ class H3PacksPolicyLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str = "default", vram_policy: Any = None) -> io.NodeOutput:
+        check_widgets(cls, {"weight_dtype": weight_dtype})
         policy = Policy.read(vram_policy)
-        require_choice("weight_dtype", weight_dtype, _loader_choices("weight_dtype"))
 
         def load() -> Any:
             return host_nodes.UNETLoader().load_unet(unet_name, weight_dtype)[0]

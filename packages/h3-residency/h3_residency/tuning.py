@@ -14,5 +14,4 @@ AUDIO_VAE_BYTES, AUDIO_DECODER_CHANNELS = 605_149_280, 1024
 # A cause of work or of memory is named if it makes the job this many times as costly.
 WORTH_SAYING = 1.25
 
-# Sparse attention is advised for runs this short, in which a cache gains little, and clips so long that it acts.
-FEW_STEPS, SPARSE_FROM_ROWS = 8, 12_288
+FEW_STEPS = 8  # Sparse attention is advised for runs this short, in which a cache gains little.

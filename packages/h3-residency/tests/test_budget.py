@@ -54,8 +54,8 @@ def planned(device, demand, clip, strategy):
 
 def cached(demand, place, gib, working=0, skipping=0):
     memory = {"kept_bytes": gib * GIB, "working_bytes": working, "skipping_bytes": skipping}
-    smaller = DeclaredCache("cpu", lambda **_: dict.fromkeys(memory, 0))
-    return replace(demand, caches=(smaller, DeclaredCache(place, lambda **_: memory)))
+    smaller = DeclaredCache("cpu", lambda _: dict.fromkeys(memory, 0))
+    return replace(demand, caches=(smaller, DeclaredCache(place, lambda _: memory)))
 
 
 CARDS = st.builds(

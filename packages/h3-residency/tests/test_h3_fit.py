@@ -12,7 +12,7 @@ import folder_paths
 import pytest
 import torch
 
-from h3_common.node.report import size
+from h3_common.node.report import duration, size
 from h3_kit import foreign, host, memory, summaries, weights
 from h3_kit.advice import as_widget_takes
 from h3_kit.bench.residency import GIB, NARROW, applied, fitted, in_mode, plan, run_peak, watched
@@ -225,11 +225,11 @@ def test_a_model_that_cannot_be_read_is_sampled_without_a_plan(model, monkeypatc
 
 def test_after_a_run_it_tells_the_time_and_the_planner_estimates_a_step_from_it(small, shown):
     sample(fitted(small), Job(steps=2))
-    seconds = float(re.search(r"It took ([\d.]+) s a step", opening(shown)[0])[1])
+    took = opening(shown)[0]
     same, longer = (
         plan(small, Job(shape=shape))["speed"]["seconds_a_step"] for shape in (Shape(), Shape(70, 8, 8, 370))
     )
-    assert same == pytest.approx(seconds, abs=0.005)
+    assert f"It took {duration(same)} a step" in took
     assert longer > 10 * same
     assert "each step would take" in shown[-1].splitlines()[1]
     assert "2 steps" not in shown[-1]

@@ -320,7 +320,7 @@ def test_the_node_shows_a_bar_and_advice_that_works(on_a_card, shown, with_chunk
         ({"latent": {"samples": torch.zeros(1, 4, 8, 8)}}, r"latent must be.*\[1, 4, 8, 8\]"),
         ({"latent": 3}, "latent must be.*int"),
         ({"conditioning": []}, "conditioning is not"),
-        ({"conditioning": [[torch.zeros(1, 77, 768), {}]]}, "conditioning has a width of 768.*another model's"),
+        ({"conditioning": [[torch.zeros(1, 77, 768), {}]]}, "conditioning comes from another model's.*a width of 768"),
         ({"clip": SimpleNamespace(cond_stage_model=torch.nn.Linear(1, 1))}, "clip is not MiniMax H3's.*Linear"),
         ({"clip": "qwen"}, "clip is not MiniMax H3's.*str"),
         ({"vae": SimpleNamespace(first_stage_model=torch.nn.Linear(1, 1), latent_channels=4)}, "vae is not.*Linear"),

@@ -20,8 +20,8 @@ from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_custom_sampler import DualModelGuider
 
 from h3_common.memory.patches import demand_of
+from h3_common.model.attention import SPARSE_FROM_ROWS
 from h3_kit import codecs, foreign, real_size, sampling
-from h3_kit.advice import node_class
 from h3_kit.bench.real_plans import BLOCK_GIB, block_bytes
 from h3_kit.bench.residency import applied, fitted, in_mode, plan, watched
 from h3_kit.real_size import GIB, card, reference, shape, start
@@ -31,7 +31,6 @@ from h3_residency._common.host import memory as host_memory
 from h3_residency.planning import report as planner
 from h3_residency.planning.report import STRATEGIES
 from h3_residency.planning.wiring import Wiring
-from h3_residency.tuning import SPARSE_FROM_ROWS
 
 TEN_SECONDS = Job(shape=shape(1376, 768, 243))
 FIVE_SECONDS = Job(shape=shape(1344, 768, 124))
@@ -371,11 +370,6 @@ def test_sparse_attention_is_not_advised_where_it_would_refuse_or_is_there(real,
         report = planner.plan("", "auto", 0, model, None, *inputs, wiring=Wiring(False, later))
     assert report["rows"] > SPARSE_FROM_ROWS
     assert ("mode sparse" in " ".join(report["notes"])) == (obstacle is None)
-
-
-def test_sparse_attention_is_advised_from_the_length_at_which_it_acts():
-    inputs = {entry.id: entry for entry in node_class("H3 Strict Attention").define_schema().inputs}
-    assert inputs["sparse_from_rows"].default == SPARSE_FROM_ROWS
 
 
 def test_the_hosts_sparse_node_is_no_control_network_builds_no_whole_qkv_and_stays(real, shown):

@@ -5,10 +5,11 @@ from typing import Any
 from comfy_api.latest import io
 
 from . import tuning
+from ._common.model.attention import SPARSE_FROM_ROWS
 from ._common.node.extension import Pack
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
-from ._common.node.schema import reporting_schema
+from ._common.node.schema import check_widgets, reporting_schema
 from .patch import MODES, REFERENCE_VIDEO_MODES, apply_strict
 from .sampling.run import EarlierRuns
 
@@ -61,7 +62,7 @@ class H3PacksStrictAttention(io.ComfyNode):
                 ),
                 io.Int.Input(
                     "sparse_from_rows",
-                    default=tuning.DEFAULT_SPARSE_FROM_ROWS,
+                    default=SPARSE_FROM_ROWS,
                     min=0,
                     max=tuning.MOST_ROWS,
                     optional=True,
@@ -91,9 +92,10 @@ class H3PacksStrictAttention(io.ComfyNode):
         mode: str = DEFAULT_MODE,
         max_error: float = tuning.DEFAULT_MAX_ERROR,
         max_sparse_error: float = tuning.DEFAULT_MAX_SPARSE_ERROR,
-        sparse_from_rows: int = tuning.DEFAULT_SPARSE_FROM_ROWS,
+        sparse_from_rows: int = SPARSE_FROM_ROWS,
         reference_video: str = REFERENCE_VIDEO_MODES[0],
     ) -> io.NodeOutput:
+        check_widgets(cls, locals())
         settings = max_error, max_sparse_error, sparse_from_rows, reference_video
         return io.NodeOutput(apply_strict(model, mode, Reporter.for_node(cls), EARLIER_RUNS, *settings))
 

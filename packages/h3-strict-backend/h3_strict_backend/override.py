@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ._common.host import Options
 from ._common.model.attention import OVERRIDE_SLOT, override_owner
+from ._common.model.bounds import CallSize
 from ._common.model.limits import addressable
 from ._common.node.advice import Advice
 from .evidence.reference import Reference, by_definition, fused
 from .evidence.watch import SdpaWatch
 from .kernels.fastest import Fastest
-from .kernels.kernel import CallSize, Kernel, is_plain, peeked, taken
+from .kernels.kernel import Kernel, is_plain, peeked, taken
 from .kernels.needs import device_name, type_name
 from .records import NOT_SDPA, CallRecord, Moment
 from .sparse import sol

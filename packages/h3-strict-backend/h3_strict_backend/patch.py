@@ -5,14 +5,12 @@ from typing import Any
 
 from . import tuning
 from ._common import host
-from ._common.model.attention import OVERRIDE_SLOT, attention_of, override_owner, owner
+from ._common.model.attention import OVERRIDE_SLOT, SPARSE_FROM_ROWS, attention_of, override_owner, owner
 from ._common.model.detect import compute_dtype, require_h3
-from ._common.node.inputs import require_choice, require_range
 from ._common.node.report import Reporter
 from ._common.run.patch import patch_model
 from .kernels.backends import BACKENDS, Unavailable
-from .kernels.fastest import FASTEST, Fastest, Rankings
-from .kernels.kernel import CallSize
+from .kernels.fastest import FASTEST, Fastest, RankingsByDevice
 from .kernels.needs import Lack
 from .override import Override, one_must_go
 from .sampling.run import EarlierRuns, verified
@@ -31,7 +29,7 @@ def apply_strict(
     earlier: EarlierRuns,
     max_error: float = tuning.DEFAULT_MAX_ERROR,
     max_sparse_error: float = tuning.DEFAULT_MAX_SPARSE_ERROR,
-    sparse_from_rows: int = tuning.DEFAULT_SPARSE_FROM_ROWS,
+    sparse_from_rows: int = SPARSE_FROM_ROWS,
     reference_video: str = SPARSE,
 ) -> Any:
     net = _require_the_hosts_h3(model, reporter.title)
@@ -40,11 +38,6 @@ def apply_strict(
             f"{reporter.title} refuses a MODEL that already has an attention override, from {other}. "
             f"{one_must_go(reporter.title)}"
         )
-    require_choice("mode", mode, MODES)
-    require_range("max_error", max_error, 0, 1)
-    require_range("max_sparse_error", max_sparse_error, 0, 1)
-    require_range("sparse_from_rows", sparse_from_rows, 0, tuning.MOST_ROWS, whole=True)
-    require_choice("reference_video", reference_video, REFERENCE_VIDEO_MODES)
     test, sparse = SelfTest(attention_of(net), compute_dtype(model), model.load_device), None
     if mode == SPARSE:
         kernel = test.sparse_forms(), idle_rows(test.device)
@@ -58,7 +51,7 @@ def apply_strict(
         reporter,
         partial(verified, override, reporter, earlier),
         attention_mode=f"{mode} within {max_sparse_error:g} from {sparse_from_rows} rows" if mode == SPARSE else mode,
-        attention_workspace=partial(_workspace, override),
+        attention_workspace=override.workspace,
     )
     options = clone.model_options["transformer_options"]
     options[OVERRIDE_SLOT] = override
@@ -78,7 +71,7 @@ def _require_the_hosts_h3(model: Any, title: str) -> Any:
     return net
 
 
-def _fastest(test: SelfTest, max_error: float, rankings: Rankings) -> Fastest:
+def _fastest(test: SelfTest, max_error: float, rankings: RankingsByDevice) -> Fastest:
     candidates, unavailable = {}, {}
     for mode, backend in BACKENDS.items():
         try:
@@ -89,7 +82,3 @@ def _fastest(test: SelfTest, max_error: float, rankings: Rankings) -> Fastest:
         causes = "; ".join(f"{mode}: {lack.constraint}" for mode, lack in unavailable.items())
         raise Unavailable(FASTEST, Lack(f"no backend can run ({causes})", unavailable["pytorch"].way_out))
     return Fastest(candidates, unavailable, max_error, test.attn.heads, rankings, test.target)
-
-
-def _workspace(override: Override, **call: int) -> int:
-    return override.workspace(CallSize(**{name: call[name] for name in CallSize._fields if name in call}))

@@ -21,8 +21,6 @@ from .override import Override, require_slot
 from .records import RECORD_KEY, CallRecord, RunRecord
 from .sparse import sol
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
 
 @dataclass(frozen=True)
 class SelfTest:
@@ -61,7 +59,7 @@ class SelfTest:
                 forms.append(form)
         return tuple(forms)
 
-    def _require_right(self, mode: str, tolerance: float, attend: Attend) -> None:
+    def _require_right(self, mode: str, tolerance: float, attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
         reference = Reference(*self._inputs(torch.device("cpu")), {"overall": (0, tuning.CHECKED_ROWS)})
         failed = f"a trial call ({type_name(self.dtype)}, heads of {self.attn.head_dim}, on {self.device}) failed"
         way_out = "Update torch, the kernel's package and the GPU driver, or choose another mode."

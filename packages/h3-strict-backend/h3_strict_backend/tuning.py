@@ -68,8 +68,7 @@ LEAST_QUERIES = 128
 # Published for real H3: one threshold of 1.0 for all heads gives this error, and ComfyUI's default of 1.3 gives 0.21.
 DEFAULT_MAX_SPARSE_ERROR = 0.17
 
-# Below about this length, kitchen finds dense attention faster. The most is beyond any clip that fits a GPU.
-DEFAULT_SPARSE_FROM_ROWS, MOST_ROWS = 12_288, 2**24
+MOST_ROWS = 2**24  # of `sparse_from_rows`: beyond any clip that fits a GPU
 
 # The first of this many parts of a schedule is dense, as in ComfyUI's own sparse node: early errors decide the clip.
 DENSE_START_PARTS = 5

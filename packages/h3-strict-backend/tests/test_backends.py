@@ -10,6 +10,7 @@ from comfy.ldm.modules import attention
 
 from h3_common.host.attention import attend
 from h3_common.model.attention import OVERRIDE_SLOT
+from h3_common.model.bounds import CallSize
 from h3_common.model.fidelity import decibels
 from h3_common.run.declarations import declared
 from h3_kit import host, memory, weights
@@ -217,8 +218,8 @@ class TestMemory:
     @pytest.mark.parametrize("rows, heads", [(300, 4), (700, 24), (1500, 2)])
     def test_the_declared_workspace_is_what_a_call_takes(self, model, mode, rows, heads):
         patched, (q, k, v) = strict(model, mode), views(rows, heads)
-        call = {"heads": heads, "queries": rows, "keys": rows, "head_dim": 32, "itemsize": 4, "on_cpu": 1, "novelty": 7}
-        promised = declared(patched.model_options)["h3-strict-backend"]["attention_workspace"](**call) + q.nbytes
+        call = CallSize(heads, rows, rows, head_dim=32, itemsize=4, on_cpu=True)
+        promised = declared(patched.model_options)["h3-strict-backend"]["attention_workspace"](call) + q.nbytes
         options = patched.model_options["transformer_options"]
         assert 0.98 <= promised / memory.peak_bytes(lambda: attend(None, q, k, v, options), CPU) <= 1.3
 
@@ -264,7 +265,7 @@ class TestOnAGpu:
         peak = memory.peak_bytes(lambda: results.append(attend(None, q, k, v, options)), GPU)
         assert worst(reference.errors(results[0])) <= max(BACKENDS[mode].tolerance, 0.016)
         workspace = declared(patched.model_options)["h3-strict-backend"]["attention_workspace"]
-        assert peak <= 1.02 * (q.nbytes + workspace(heads=56, queries=rows, keys=rows, head_dim=128, itemsize=2))
+        assert peak <= 1.02 * (q.nbytes + workspace(CallSize(56, rows, rows, head_dim=128, itemsize=2)))
 
     def test_a_run_alone_and_under_low_vram(self, patched, mode, shown):
         job = replace(JOB, shape=Shape(7, 32, 32, 30))

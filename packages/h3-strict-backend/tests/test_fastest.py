@@ -11,6 +11,7 @@ from comfy.ldm.modules import attention
 from hypothesis import given
 from hypothesis import strategies as st
 
+from h3_common.model.bounds import CallSize
 from h3_common.model.rows import Rows
 from h3_common.run.declarations import declared
 from h3_kit import host, memory, weights
@@ -84,7 +85,7 @@ class TestTheChoice:
         blocks = 2 * len(model.model.diffusion_model.blocks)
         assert [mode for mode, _, _ in kernels.calls[-blocks:]] == ["sage"] * blocks
         assert f"\n{blocks} attention calls verified" in shown[-1]
-        assert re.search(r"\nsage: 4.00 s, .*chosen\nflash: 6.00 s, .*\nxformers: 16.00 s", shown[-1])
+        assert re.search(r"\nsage: 4 s, .*chosen\nflash: 6 s, .*\nxformers: 16 s", shown[-1])
 
     @pytest.mark.parametrize("flash, winner", [(1.02, "sage"), (0.98, "sage"), (0.9, "flash")])
     def test_noise_in_the_timings_does_not_decide(self, model, race, shown, flash, winner):
@@ -168,7 +169,7 @@ class TestLaterSegments:
         sample(patched, replace(JOB, shape=Shape(3, 8, 12, 9), seed=1))
         assert {mode for mode, _, _ in kernels.calls} == {"sage"}
         assert "the fastest when an earlier run timed each kind" in shown[-1]
-        assert "\nflash: 6.00 s" in shown[-1]
+        assert "\nflash: 6 s" in shown[-1]
 
     def test_a_trial_that_ran_out_of_memory_is_not_kept(self, model, race, pack, shown):
         patched = strict(model)
@@ -252,7 +253,7 @@ class TestLaterSegments:
 def test_the_plan_is_for_the_backend_that_runs(model, pack):
     def workspace(patched):
         declaration = declared(patched.model_options)["h3-strict-backend"]
-        return declaration["attention_workspace"](heads=4, queries=4000, keys=4000, head_dim=32, itemsize=4)
+        return declaration["attention_workspace"](CallSize(4, 4000, 4000, head_dim=32, itemsize=4))
 
     fastest = strict(model)
     assert workspace(fastest) == workspace(strict(model, "pytorch")) < workspace(strict(model, "split"))
@@ -269,9 +270,10 @@ class TestItsCost:
         race.costs = dict(zip(STAND_INS, costs, strict=True))
         patched = strict(weights.random_model(weights.Widths(128, 56, 32, 192), 1))
         sample(patched, replace(JOB, steps=1, shape=Shape(3, 16, 16, 8)))
-        seconds, rows, of_rows = re.search(r"trial took ([\d.]+) s on (\d+) of (\d+) rows", shown[-1]).groups()
+        took = re.search(r"trial took (?:(\d+) min )?([\d.]+) s on (\d+) of (\d+) rows", shown[-1])
+        minutes, seconds, rows, of_rows = map(float, took.groups(0))
         assert rows == of_rows
-        assert float(seconds) <= 0.02 * 4 * 50 * 56  # Four steps of 50 blocks, were they nothing but attention.
+        assert 60 * minutes + seconds <= 0.02 * 4 * 50 * 56  # Four steps of 50 blocks, were they nothing but attention.
 
     def test_the_many_small_calls_of_split_and_sub_quad_stay_within_it(self, monkeypatch):
         rows, launch, pair, clock = 15_399, 0.0007, 1.3e-12, [0.0]  # The times are those assumed of a fast GPU.

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from h3_common.host.attention import attend
 from h3_common.model.attention import OVERRIDE_SLOT
+from h3_common.model.bounds import CallSize
 from h3_common.model.limits import Limit, padded
 from h3_strict_backend.kernels.backends import BACKENDS
-from h3_strict_backend.kernels.kernel import CallSize, Kernel
+from h3_strict_backend.kernels.kernel import Kernel
 from h3_strict_backend.override import Override
 from h3_strict_backend.records import RECORD_KEY, CallRecord
 

@@ -14,6 +14,7 @@ import torch
 from comfy.ldm.minimax import model as h3
 
 from h3_common.host.attention import attend
+from h3_common.model.bounds import CallSize
 from h3_common.node.report import Reporter
 from h3_common.run.declarations import declared
 from h3_common.run.layer import Layer
@@ -459,7 +460,7 @@ def test_the_declared_workspace_covers_a_call(pack, monkeypatch, heads):
     sample(patched, LATE)
     ((peak, rows),) = peaks
     workspace = declared(patched.model_options)["h3-strict-backend"]["attention_workspace"]
-    assert peak <= workspace(heads=heads, queries=rows, keys=rows, head_dim=32, itemsize=4, on_cpu=1) <= 1.5 * peak
+    assert peak <= workspace(CallSize(heads, rows, rows, head_dim=32, itemsize=4, on_cpu=True)) <= 1.5 * peak
 
 
 @pytest.mark.parametrize("then, most_calls", [(lambda model: model, 2.5), (low_vram, 10)])

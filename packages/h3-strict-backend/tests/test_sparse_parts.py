@@ -10,11 +10,11 @@ from comfy.ldm.minimax.model import PackedLayout
 from hypothesis import given
 from hypothesis import strategies as st
 
+from h3_common.model.bounds import CallSize
 from h3_common.model.schedule import Schedule
 from h3_kit import plain_sol
 from h3_strict_backend import tuning
 from h3_strict_backend.evidence.reference import PICTURE, REFERENCE_VIDEO, SOUND
-from h3_strict_backend.kernels.kernel import CallSize
 from h3_strict_backend.sparse import sol
 from h3_strict_backend.sparse.block import checked_queries
 from h3_strict_backend.sparse.choice import choose, dense_steps, roughness

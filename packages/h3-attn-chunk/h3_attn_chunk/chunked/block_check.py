@@ -18,7 +18,7 @@ from .._common.host.patches import replaced_on_class
 from .._common.model.attention import OVERRIDE_SLOT
 from .._common.model.fidelity import decibels
 from .._common.node.report import log
-from .._common.run.layer import BlockArgs
+from .._common.run.layer import BlockArgs, Segment
 from ..host import blocks
 from ..host.modules import with_parts
 from ..ladder import sample_checks
@@ -29,14 +29,13 @@ from ..state import fresh
 from ..tuning import RESTATED_DB
 from .block import ChunkedBlock
 from .lending import chunked_attention
-from .modulation import Segment
 from .setup import BlockSetup
 
 UPDATE = "Update h3-attn-chunk"
 _HIDDEN, _HEADS, _ROWS_A_SEGMENT, _SEGMENTS = 16, 3, 4, 5
 
 
-class Changes(NamedTuple):
+class HostDifferences(NamedTuple):
     """How an update of the host has changed each of them, or None."""
 
     block: str | None = None
@@ -52,7 +51,7 @@ def kind_of(block: Any, x: Tensor) -> Hashable:
     return x.dtype, *map(type, parts), flags, children
 
 
-def find_changes(setup: BlockSetup, real: Any, real_args: BlockArgs) -> Changes:
+def find_changes(setup: BlockSetup, real: Any, real_args: BlockArgs) -> HostDifferences:
     """Only of the parts that are the host's: another pack's code is never run on the tiny weights."""
     x, spares_kernel = real_args["img"], bool(replaced_attention()) and not setup.grade.cuts_theirs
     findings = Findings(setup.findings.reporter, trusts_override=True)
@@ -70,7 +69,7 @@ def find_changes(setup: BlockSetup, real: Any, real_args: BlockArgs) -> Changes:
             found = f"no longer has the form that we know ({type(error).__name__})"
         return found and f"the host's {name} {found}. {UPDATE}"
 
-    return Changes(
+    return HostDifferences(
         change("block", _has_foreign_class(real, "DiTBlock") or bool(blocks.replaced_helper()), _TinyBlock.block),
         change("attention", _has_foreign_class(real.attn, "Attention") or spares_kernel, _TinyBlock.attention),
         change("MLP", _has_foreign_class(real.mlp, "MLP"), _TinyBlock.mlp),

@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_map_only
 
 from .._common.host.patches import replaced_on_class
 from .._common.model.limits import Span, spans
+from .._common.run.layer import Segment
 from ..host.modules import RowWise, is_class_method, with_parts
 from ..ladder import obstacles
 from ..ladder.parts import EMBEDDING, FINAL_LAYER, PartSource
 from ..planning.hindrances import Hindrance as H
-from .modulation import Segment, narrow
+from .modulation import narrow
 from .setup import BlockSetup
 
 _HEADS = ("video_out", "audio_out")

@@ -6,8 +6,7 @@ from functools import cache
 from torch import Tensor
 
 from .._common.model.limits import Span
-
-Segment = tuple[int, int, int | Tensor]  # start, stop, and the row of the modulation: one for all, or one each
+from .._common.run.layer import Segment
 
 
 class Modulation:

@@ -10,13 +10,13 @@ from torch import Tensor
 from .._common.model.attention_chunks import attend_in_chunks
 from .._common.model.limits import ANY_KERNEL
 from ..host.kernels import OwnOverride
-from ..state import State, count_call
+from ..state import ChunkState, count_call
 
 
 class QueryChunks(OwnOverride):
     """Every chunk sees all keys and values, so this is full attention. It bounds a kernel's score matrix."""
 
-    def __init__(self, chunk_tokens: int | None, state: State) -> None:
+    def __init__(self, chunk_tokens: int | None, state: ChunkState) -> None:
         """With no `chunk_tokens`, it only counts the calls."""
         self._chunk_tokens, self._state = chunk_tokens, state
 

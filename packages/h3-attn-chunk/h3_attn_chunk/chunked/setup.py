@@ -9,11 +9,11 @@ from torch import Tensor
 from .._common.memory.sizes import UNKNOWN, Sizes
 from .._common.model.limits import Span
 from ..ladder.findings import Findings
-from ..ladder.parts import PartSource, Place
+from ..ladder.parts import PartKind, PartSource
 from ..planning.cuts import Cuts, Grade, cut
 from ..planning.hindrances import Hindrance as H
 from ..settings import ULTRA
-from ..state import State
+from ..state import ChunkState
 from .heads import FinishedHeads, OffloadedHeads, PinnedPages
 
 
@@ -28,11 +28,11 @@ class BlockSetup:
     sizes: Sizes  # with the rows of this block's input
     grade: Grade
     findings: Findings
-    state: State  # counts the attention calls
+    state: ChunkState  # counts the attention calls
     pages: PinnedPages
     index: int | None  # None for the model's ends
 
-    def parts(self, place: Place) -> PartSource:
+    def parts(self, place: PartKind) -> PartSource:
         return PartSource(self.findings, place, self.index, self.cuts().mlp_rows, self.grade.cuts_theirs)
 
     def cuts(self, x: Tensor | None = None, attn: Any = None, met: H = H.NONE, overridden: bool = False) -> Cuts:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .modules import RowWise, is_class_method
-from .slicing import Spans, gather
+from .slicing import OutputSpans, gather
 
 
 def bypass_forwards(module: Any) -> list[Any]:
@@ -27,7 +27,7 @@ def may_slice(forwards: Sequence[Any]) -> bool:
     return all(_output_factors(forward.__self__.adapter) for forward in forwards)
 
 
-def around(base: RowWise, forwards: Sequence[Any], dtype: torch.dtype, spans: Spans | None = None) -> RowWise:
+def around(base: RowWise, forwards: Sequence[Any], dtype: torch.dtype, spans: OutputSpans | None = None) -> RowWise:
     """`base` inside copies of the hooks, for inputs of `dtype`. With `spans`, all of them give only those outputs."""
     for forward in forwards:
         hook = copy.copy(forward.__self__)
@@ -39,7 +39,7 @@ def around(base: RowWise, forwards: Sequence[Any], dtype: torch.dtype, spans: Sp
     return base
 
 
-def _onto_outputs(adapter: Any, spans: Spans) -> Any:
+def _onto_outputs(adapter: Any, spans: OutputSpans) -> Any:
     sliced, factors = copy.copy(adapter), _output_factors(adapter)
     sliced.weights = [gather(value, spans) if i in factors else value for i, value in enumerate(adapter.weights)]
     return sliced

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.host.layouts import INT8, NVFP4, W4A4, W4A8, layout_name
+from .._common.host.layouts import INT8, MXFP8, NVFP4, W4A4, W4A8, layout_name
 
-Spans = Sequence[tuple[int, int]]
+OutputSpans = Sequence[tuple[int, int]]
 # Kitchen's plain decoder takes about 16 bytes for each value of a W4A8 weight, so it is given this many at a time.
 DECODED_AT_ONCE = 2**18
 
@@ -28,7 +28,7 @@ LAYOUTS = {
     # W6A8 has this layout too, with wider rows. The codebook is one table for the whole weight.
     W4A8: Layout({"scale": 0, "s_channel": 0, "correction": 1}, ("codebook", "group_size", "convrot_groupsize")),
     NVFP4: Layout({"block_scale": 0}, ("scale",), tile=128, needs_quantised_input=True),
-    "TensorCoreMXFP8Layout": Layout({"scale": 0}, tile=128, needs_quantised_input=True),
+    MXFP8: Layout({"scale": 0}, tile=128, needs_quantised_input=True),
     "TensorCoreFP8Layout": _FP8,
     "TensorCoreFP8E4M3Layout": _FP8,
     "TensorCoreFP8E5M2Layout": _FP8,
@@ -55,7 +55,7 @@ def can_slice(weight: Any, width: int) -> bool:
     return all(value is None or value is False for value in others)
 
 
-def take_outputs(weight: Any, spans: Spans) -> Tensor:
+def take_outputs(weight: Any, spans: OutputSpans) -> Tensor:
     """A copy of these spans of the outputs of `weight` `[outputs, inputs]`, joined, in its layout."""
     name = layout_name(weight)
     if name is None:
@@ -69,7 +69,7 @@ def take_outputs(weight: Any, spans: Spans) -> Tensor:
     return type(weight)(data, name, dataclasses.replace(params, orig_shape=(len(data), weight.shape[1]), **taken))
 
 
-def gather(tensor: Tensor, spans: Spans, axis: int = 0) -> Tensor:
+def gather(tensor: Tensor, spans: OutputSpans, axis: int = 0) -> Tensor:
     # As bytes, because `cat` is missing for some 8-bit floats.
     data = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
     return torch.cat([data.narrow(axis, start, stop - start) for start, stop in spans], axis).view(tensor.dtype)

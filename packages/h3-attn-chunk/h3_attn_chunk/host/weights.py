@@ -136,10 +136,10 @@ def for_many_calls(linear: Any) -> Any:
     return with_parts(linear, _forward=partial(_linear_with, slicing.decoded_w4a8(weight)))
 
 
-def onto_outputs(linear: Any, spans: slicing.Spans) -> Sequence[Any]:
+def onto_outputs(linear: Any, spans: slicing.OutputSpans) -> Sequence[Any]:
     """Copies of what `cast_once` gave, whose outputs, side by side, are these spans of its own."""
 
-    def onto(weight: Tensor, spans: slicing.Spans) -> Any:
+    def onto(weight: Tensor, spans: slicing.OutputSpans) -> Any:
         bias = None if linear.bias is None else slicing.gather(linear.bias, spans)
         return for_many_calls(with_parts(linear, weight=weight, bias=bias, out_features=len(weight)))
 

@@ -13,9 +13,8 @@ import torch
 from .._common.host import layouts
 from .._common.host.patches import replaced_on_class
 from .._common.model.attention import owner
+from .._common.run.layer import BLOCK_ARGUMENTS
 from ..host import adapters, blocks, modules, slicing, weights
-
-BLOCK_ARGUMENTS = frozenset({"img", "t_emb", "mod_segments", "rope_freqs", "transformer_options", "layout"})
 
 
 @dataclass(frozen=True)

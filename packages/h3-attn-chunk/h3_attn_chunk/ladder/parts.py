@@ -38,7 +38,7 @@ class Part:
         return max(1, len(x)) if self.whole else most
 
 
-class Place(NamedTuple):
+class PartKind(NamedTuple):
     """Where in the model a part lies, and what hinders there."""
 
     name: str
@@ -46,9 +46,9 @@ class Place(NamedTuple):
     theirs: H  # if it is another pack's code
 
 
-ATTENTION = Place("attention", H.WHOLE_PROJECTIONS, H.THEIR_PROJECTIONS)
-MLP = Place("MLP", H.WHOLE_MLP, H.THEIR_MLP)
-EMBEDDING, FINAL_LAYER = (Place(name, H.WHOLE_ENDS, H.THEIR_ENDS) for name in ("embedding", "final layer"))
+ATTENTION = PartKind("attention", H.WHOLE_PROJECTIONS, H.THEIR_PROJECTIONS)
+MLP = PartKind("MLP", H.WHOLE_MLP, H.THEIR_MLP)
+EMBEDDING, FINAL_LAYER = (PartKind(name, H.WHOLE_ENDS, H.THEIR_ENDS) for name in ("embedding", "final layer"))
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class PartSource:
     """Gives the parts of one half of a block, or of one end of the model, ready for chunks."""
 
     findings: Findings
-    place: Place
+    place: PartKind
     index: int | None  # of the block
     chunk_rows: int  # the most rows that a part will be given at once
     cuts_theirs: bool

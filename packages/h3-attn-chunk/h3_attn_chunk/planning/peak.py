@@ -9,7 +9,7 @@ from functools import lru_cache
 from .._common.memory import footprint as stock
 from .._common.memory.sizes import PROJECTIONS, Sizes
 from .._common.memory.tuning import MERGING_COPIES
-from .._common.model.kernels import FP32
+from .._common.model.bounds import FP32
 from ..host.slicing import DECODED_AT_ONCE
 from ..settings import ULTRA
 from ..tuning import BLOCK_CHECK_BYTES, CHECK_ROWS

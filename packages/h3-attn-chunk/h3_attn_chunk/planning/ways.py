@@ -7,15 +7,15 @@ from typing import Any
 from .. import tuning
 from .._common.memory.sizes import Sizes
 from .._common.model.limits import padded
-from .._common.run.declarations import Way, Ways
-from ..settings import AUTO, LEAST_TOKENS, LOW, MODES, NORMAL, ULTRA, Settings
+from .._common.run.declarations import Way, WayFinder
+from ..settings import AUTO, LEAST_TOKENS, LOW, MODES, NORMAL, ULTRA, ChunkSettings
 from .cuts import Grade, cut
 from .hindrances import THEIRS, foreseen, in_force
 from .hindrances import Hindrance as H
 from .peak import lasting_bytes, peak_bytes
 
 
-def ways_to_run(settings: Settings, *, model: Any, model_options: dict[str, Any], **_: Any) -> Ways:
+def ways_to_run(settings: ChunkSettings, model: Any, model_options: dict[str, Any]) -> WayFinder:
     return partial(_ways, settings, foreseen(model, model_options))
 
 
@@ -24,7 +24,7 @@ def grade_of(way: Way) -> Grade:
 
 
 @lru_cache(maxsize=256)
-def grades(settings: Settings, s: Sizes, found: H = H.NONE) -> dict[Grade, int]:
+def grades(settings: ChunkSettings, s: Sizes, found: H = H.NONE) -> dict[Grade, int]:
     """All that a run may take, with their peaks, from the fewest cuts to the most. Each chunked one needs less."""
     peaks: dict[Grade, int] = {}
     least = float("inf")
@@ -38,7 +38,7 @@ def grades(settings: Settings, s: Sizes, found: H = H.NONE) -> dict[Grade, int]:
     return peaks
 
 
-def _candidates(settings: Settings, s: Sizes) -> Iterator[Grade]:
+def _candidates(settings: ChunkSettings, s: Sizes) -> Iterator[Grade]:
     tokens = settings.chunk_tokens
     if settings.mode != AUTO:
         yield Grade(_on_device(settings.mode, s), tokens)
@@ -62,7 +62,7 @@ def _on_device(mode: str, s: Sizes) -> str:
     return LOW if mode == ULTRA and s.on_cpu else mode
 
 
-def _ways(settings: Settings, found: H, *, sizes: Sizes, **_: Any) -> list[Way]:
+def _ways(settings: ChunkSettings, found: H, sizes: Sizes) -> list[Way]:
     return [
         Way(
             mode=grade.mode,

@@ -12,7 +12,7 @@ from ..planning.hindrances import THEIRS
 from ..planning.hindrances import Hindrance as H
 from ..planning.peak import peak_bytes
 from ..planning.ways import grades
-from ..settings import AUTO, LEAST_TOKENS, LOW, NORMAL, Settings
+from ..settings import AUTO, LEAST_TOKENS, LOW, NORMAL, ChunkSettings
 from ..tuning import ADVICE_MARGIN, WORTHWHILE_SHARE
 from .run import ChunkedRun
 from .summary import unproved
@@ -34,7 +34,7 @@ def next_step(run: ChunkedRun) -> str:
     return " ".join(filter(None, [*state["recovered"], unproved(state), *hindered])) or "Nothing to change."
 
 
-def against_overflow(settings: Settings) -> str:
+def against_overflow(settings: ChunkSettings) -> str:
     return f"A clip this long may come out spoilt on a GPU unless it is split: {_to_low_vram(settings)}."
 
 
@@ -116,5 +116,5 @@ def _whole_parts(run: ChunkedRun) -> str:
     return ""
 
 
-def _to_low_vram(settings: Settings) -> str:
+def _to_low_vram(settings: ChunkSettings) -> str:
     return Advice(settings.node, "lower peak", {settings.mode_input: LOW}).give()

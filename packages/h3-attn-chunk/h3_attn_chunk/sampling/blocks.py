@@ -53,7 +53,7 @@ class _LendingLayer(Layer):
             else:
                 lent.enter_context(lending.chunked_mlp(setup, block.mlp))
 
-    def _host_changes(self, setup: BlockSetup, block: Any, args: BlockArgs) -> block_check.Changes:
+    def _host_changes(self, setup: BlockSetup, block: Any, args: BlockArgs) -> block_check.HostDifferences:
         known, kind = self._run.host_changes, (block_check.kind_of(block, args["img"]), setup.grade.cuts_theirs)
         if kind not in known:
             known[kind] = block_check.find_changes(setup, block, args)
@@ -104,7 +104,7 @@ class InnermostLayer(_LendingLayer):
             findings.note(H.WHOLE_BLOCK, "whole block", index, "it is given no rotation table")
             return None
         obstacle = obstacles.of_block(block, args)
-        changes = block_check.Changes(f"it {obstacle}") if obstacle else self._host_changes(setup, block, args)
+        changes = block_check.HostDifferences(f"it {obstacle}") if obstacle else self._host_changes(setup, block, args)
         if why := changes.block or changes.mlp:
             findings.note(H.THEIR_BLOCK, "whole block", index, why)
             return None
@@ -118,7 +118,7 @@ class InnermostLayer(_LendingLayer):
         return chunked.run_with(block.attn) if _attends_whole(setup, block, changes) else chunked.run()
 
 
-def _attends_whole(setup: BlockSetup, block: Any, changes: block_check.Changes) -> bool:
+def _attends_whole(setup: BlockSetup, block: Any, changes: block_check.HostDifferences) -> bool:
     """Whether the attention module's own forward has to run."""
     findings = setup.findings
     if why := findings.note_attention(block, setup.index) or changes.attention:

@@ -13,9 +13,9 @@ from .._common.memory.sizes import UNKNOWN, Sizes
 from .._common.memory.tuning import ALLOWANCE
 from .._common.model.detect import compute_dtype
 from .._common.node.report import Reporter
-from .._common.run.declarations import STOCK, Plan, declared
+from .._common.run.declarations import STOCK, Plan
 from .._common.run.patch import Run
-from ..chunked.block_check import Changes
+from ..chunked.block_check import HostDifferences
 from ..chunked.heads import PinnedPages
 from ..chunked.setup import BlockSetup
 from ..host import kernels
@@ -24,15 +24,15 @@ from ..planning import ways
 from ..planning.cuts import Grade
 from ..planning.hindrances import foreseen, left_behind
 from ..planning.peak import peak_bytes
-from ..settings import AUTO, LOW, NORMAL, ULTRA, Settings
-from ..state import State
+from ..settings import AUTO, LOW, NORMAL, ULTRA, ChunkSettings
+from ..state import ChunkState
 from ..tuning import RECOVERY_SHARE, WORTHWHILE_SHARE
 
 
 class ChunkedRun:
     """Each model call is set up anew for `grade`, which may therefore change between two."""
 
-    def __init__(self, settings: Settings, state: State, reporter: Reporter, run: Run, plan: Plan) -> None:
+    def __init__(self, settings: ChunkSettings, state: ChunkState, reporter: Reporter, run: Run, plan: Plan) -> None:
         self.settings, self.state, self.reporter, self.plan = settings, state, reporter, plan
         self.sizes: Sizes = plan["sizes"]
         self.findings = Findings(
@@ -45,7 +45,7 @@ class ChunkedRun:
         self.in_fp16 = compute_dtype(run.model) == torch.float16
         self.compiled = is_compiled(run.model_options)
         self.pages = PinnedPages(reporter)
-        self.host_changes: dict[Hashable, Changes] = {}  # by the kind of block
+        self.host_changes: dict[Hashable, HostDifferences] = {}  # by the kind of block
         self.in_a_call = False  # stays so if a call fails
         self.computed = False  # whether any call has reached the model, and was not answered by another pack
         self.grade = ways.grade_of(plan["way"])
@@ -54,10 +54,6 @@ class ChunkedRun:
         self.peak_measured = False
         # The plan's figure includes what other packs hold, so ours only tells how that has changed since.
         self._planned_peak = self.peak_at(self.grade, self.sizes)
-        if self.grade.cuts_theirs and not any(
-            p.get("memory_limit_bytes") for p in declared(run.model_options).values()
-        ):
-            self._spare_theirs()
 
     def setup(self, index: int | None, rows: int) -> BlockSetup:
         return BlockSetup(replace(self.sizes, rows=rows), self.grade, self.findings, self.state, self.pages, index)
@@ -114,14 +110,6 @@ class ChunkedRun:
         }
         self.state.update(values | more)  # type: ignore[typeddict-item]
 
-    def _spare_theirs(self) -> None:
-        """Where only the plan's allowance and margin speak against leaving other packs' code whole, that is tried."""
-        offered = ways.grades(self.settings, self.sizes, self.findings.hindrances)
-        whole = {grade: peak for grade, peak in offered.items() if not grade.cuts_theirs}
-        if whole and min(whole.values()) <= self.plan["free_bytes"] + self.plan["margin_bytes"]:
-            self.grade = min(whole, key=whole.__getitem__)
-            self.mode_reason = f"{self.settings.mode}: memory is tight, but another pack's code is tried whole first"
-
     def _go_leaner(self, cuts_theirs: bool) -> bool:
         settings = self.settings
         if settings.mode != AUTO and not cuts_theirs:
@@ -143,7 +131,7 @@ class ChunkedRun:
         return True
 
 
-def _mode_reason(plan: Plan, settings: Settings) -> str:
+def _mode_reason(plan: Plan, settings: ChunkSettings) -> str:
     if settings.mode == AUTO:
         return f"{AUTO}: {plan['reason']}"
     if settings.mode == plan["way"]["mode"]:

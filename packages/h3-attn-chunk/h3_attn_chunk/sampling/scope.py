@@ -25,15 +25,15 @@ from ..host import kernels
 from ..ladder import obstacles
 from ..planning.hindrances import THEIRS
 from ..planning.hindrances import Hindrance as H
-from ..settings import AUTO, NORMAL, Settings
-from ..state import OWN_KERNEL, SLOT_TAKEN, State, fresh
+from ..settings import AUTO, NORMAL, ChunkSettings
+from ..state import OWN_KERNEL, SLOT_TAKEN, ChunkState, fresh
 from . import advice, summary
 from .blocks import InnermostLayer, ReplacementLayer
 from .run import ChunkedRun
 
 
 @contextmanager
-def low_memory(settings: Settings, state: State, reporter: Reporter, run: Run) -> Iterator[None]:
+def low_memory(settings: ChunkSettings, state: ChunkState, reporter: Reporter, run: Run) -> Iterator[None]:
     state.update(fresh(settings.mode, settings.chunk_tokens))
     state["started"] = True
     try:
@@ -77,7 +77,9 @@ def _chunking(chunked: ChunkedRun, run: Run) -> Iterator[None]:
         chunked.publish(advice=advice.next_step(chunked), left_behind=advice.left_behind(chunked))
 
 
-def slot_is_free(net: Any, options: host.Options, settings: Settings, state: State, reporter: Reporter) -> bool:
+def slot_is_free(
+    net: Any, options: host.Options, settings: ChunkSettings, state: ChunkState, reporter: Reporter
+) -> bool:
     """Whether query chunking may take the override slot. If not, the state and the log say why."""
     if theirs := kernels.chosen_override(options):
         reason, detail = SLOT_TAKEN, f" ({owner(theirs)})"

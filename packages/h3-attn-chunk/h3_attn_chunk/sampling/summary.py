@@ -10,12 +10,12 @@ from ..planning.cuts import cut
 from ..planning.hindrances import Hindrance as H
 from ..planning.hindrances import in_force
 from ..settings import AUTO
-from ..state import State, fresh
+from ..state import ChunkState, fresh
 from ..tuning import WORTHWHILE_SHARE
 from .run import ChunkedRun
 
 
-def facts(state: State) -> Facts:
+def facts(state: ChunkState) -> Facts:
     found = Facts(mode=state["mode"] or AUTO, recoveries=state["recoveries"])
     if state["peak_bytes"]:
         found["peak_bytes" if state["peak_measured"] else "planned_bytes"] = state["peak_bytes"]

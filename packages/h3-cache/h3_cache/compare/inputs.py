@@ -4,9 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._common import host
-from .._common.model.detect import require_h3
-from .._common.node.inputs import require_range
+from .._common.model.detect import require_h3, require_h3_text
 from .sampled_clip import ClipRequest, streams_of
 
 
@@ -23,7 +21,6 @@ def check_inputs(title: str, stock: Any, patched: Any, request: ClipRequest, sig
     require("sampler", request.sampler, hasattr(request.sampler, "sample"), "a SAMPLER, as KSamplerSelect makes")
     require("sigmas", sigmas, isinstance(sigmas, Tensor) and sigmas.ndim == 1, "SIGMAS, as BasicScheduler makes")
     require("fewer_steps", fewer_steps, isinstance(fewer_steps, bool), "true or false")
-    require_range("cfg", request.cfg, 0, 100)
     if len(sigmas) < 2:
         raise ValueError(f"{title} needs at least one step, but sigmas holds none. Check the scheduler.")
     if not _is_latent_of(net, request.latent):
@@ -32,19 +29,10 @@ def check_inputs(title: str, stock: Any, patched: Any, request: ClipRequest, sig
         )
     if request.cfg != 1 and request.negative is None:
         raise ValueError(f"cfg is {request.cfg}, which needs a negative conditioning. Connect one, or set cfg to 1.")
-
-    widths = host.patches.text_widths(stock)
-    conditionings = {"positive": request.positive} | (
-        {} if request.negative is None else {"negative": request.negative}
-    )
-    for name, conditioning in conditionings.items():
-        require(name, conditioning, _is_conditioning(conditioning), "a CONDITIONING, as MiniMaxH3ImageToVideo makes")
-        for embedding, _ in conditioning:
-            if widths and embedding.shape[-1] not in widths:
-                raise ValueError(
-                    f"{title}: {name} comes from another model's text encoder: it is {embedding.shape[-1]} wide, and "
-                    f"this model takes {widths[0]}. Encode the prompt with H3's text encoder."
-                )
+    for name, given in ("positive", request.positive), ("negative", request.negative):
+        if name == "positive" or given is not None:
+            require(name, given, _is_conditioning(given), "a CONDITIONING, as MiniMaxH3ImageToVideo makes")
+            require_h3_text(stock, (text for text, _ in given), f"{title}: {name}")
 
 
 def _is_latent_of(net: Any, latent: Any) -> bool:

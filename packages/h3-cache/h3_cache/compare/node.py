@@ -7,7 +7,7 @@ from comfy_execution.graph_utils import ExecutionBlocker
 from torch import Tensor
 
 from .._common.node.report import Reporter
-from .._common.node.schema import reporting_schema
+from .._common.node.schema import check_widgets, reporting_schema
 from .chart import draw, require_matplotlib
 from .comparison import compare
 from .host import with_samples
@@ -74,6 +74,7 @@ class H3PacksCacheCompare(io.ComfyNode):
         negative: Any = None,
         cfg: float = 1.0,
     ) -> io.NodeOutput:
+        check_widgets(cls, locals())
         reporter, request = Reporter.for_node(cls), ClipRequest(noise, positive, sampler, latent_image, negative, cfg)
         require_matplotlib(reporter.title)
         comparison = compare(stock_model, patched_model, request, sigmas, fewer_steps, reporter)

@@ -1,6 +1,5 @@
 """Sample once, and record what it cost and where it went."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -103,6 +102,5 @@ def sample_clip(
             raise
         out_of_memory.abandon_call(net, error)
     if clip.samples is None:
-        gc.collect()
         out_of_memory.return_freed_memory()
     return clip

@@ -20,11 +20,11 @@ from .._common.caching.summary import STOPPED_EARLY
 from .._common.node.facts import Facts
 from .._common.node.report import Reporter
 from .._common.node.summaries import one_pass
-from ..settings import Settings
+from ..settings import CacheSettings
 from . import worker
 
 
-def with_cache(ray_actors: Any, settings: Settings, reporter: Reporter) -> dict[str, Any]:
+def with_cache(ray_actors: Any, settings: CacheSettings, reporter: Reporter) -> dict[str, Any]:
     """A RAY_ACTORS that samples with the cache. It takes the place of an earlier node's."""
     given = ray_actors.get("workers") if isinstance(ray_actors, dict) else None
     if not given:
@@ -45,7 +45,7 @@ class CachedWorker:
     """Stands for the handle of a Ray actor. Calls that may sample go through `worker.sample`."""
 
     handle: Any
-    settings: Settings
+    settings: CacheSettings
     reporters: tuple[Reporter, ...]  # of the nodes that were wired in a row. The last one applies.
     clips: tuple[int, ...]  # for each worker, which of the clips that are sampled side by side it works on
     rank: int

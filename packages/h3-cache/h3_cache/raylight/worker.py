@@ -11,7 +11,7 @@ from .._common.model.detect import require_h3
 from .._common.node.facts import Facts
 from .._common.node.report import Reporter
 from ..patch import apply_cache
-from ..settings import Settings
+from ..settings import CacheSettings
 from .ranks import agreement
 
 PACK_FOLDER = Path(__file__).absolute().parents[1]
@@ -60,7 +60,7 @@ def sample(
     stock_options, agree = model.model_options, agreement(clips, _shares_weights(actor))
     # Under FSDP the worker's own patcher shards the weights and then drops its whole copy of them. So that patcher
     # must sample, and the clone must go at once: it would keep that copy in memory.
-    model.model_options = apply_cache(model, Settings(**settings), collector, agree).model_options
+    model.model_options = apply_cache(model, CacheSettings(**settings), collector, agree).model_options
     try:
         return getattr(actor, method)(*args, **kwargs), collector.summaries
     finally:

@@ -21,7 +21,7 @@ from .._common.run.stages import Stage
 from . import host
 from .digest import digest
 from .job import JobIdentity
-from .store import RUN, Kept, StepFolder
+from .store import RUN, KeptFile, StepFolder
 
 _ANSWER = "answer"  # The other tensors of a file are named after the layer whose lesson they belong to.
 
@@ -114,7 +114,7 @@ class KeptCalls(Layer):
             self.progress.new += 1
         self._end(on_disk=kept is not None or self._keep(call, output))
 
-    def _kept(self, number: int) -> Kept | None:
+    def _kept(self, number: int) -> KeptFile | None:
         kept = self._store.read(number) if number in self._needs else None
         if kept and kept.record["inputs"] != self._inputs:  # another latent, from which other calls will follow
             self._store.forget(number)
@@ -124,7 +124,7 @@ class KeptCalls(Layer):
             self._needs.pop(number, None)
         return kept
 
-    def _reuse(self, call: Call, kept: Kept) -> Any:
+    def _reuse(self, call: Call, kept: KeptFile) -> Any:
         for name, layer in _inner_layers(call).items():
             layer.relearn(call, kept.record["lessons"].get(name, {}) | _tensors_of(name, kept))
         self._note_large_lessons(call)
@@ -156,7 +156,7 @@ class KeptCalls(Layer):
         if self._run["calls"] is not None:
             self._note_run(None)
         record = {"inputs": self._inputs, "seconds": seconds, "lessons": lessons, "needs": self._needed}
-        return self._store.write(self.progress.calls, Kept(record, tensors))
+        return self._store.write(self.progress.calls, KeptFile(record, tensors))
 
     @property
     def _needed(self) -> list[int]:
@@ -178,7 +178,7 @@ class KeptCalls(Layer):
     def _note_run(self, calls_when_finished: int | None, under_way: dict[str, Any] | None = None) -> None:
         """Writing it also makes this job the newest in the folder."""
         self._run = {"calls": calls_when_finished, "under_way": under_way}
-        self._store.write(RUN, Kept(self._run | {"workflow": self._job.workflow, "seeds": self._job.seeds}, {}))
+        self._store.write(RUN, KeptFile(self._run | {"workflow": self._job.workflow, "seeds": self._job.seeds}, {}))
 
 
 def _inner_layers(call: Call) -> dict[str, Layer]:
@@ -199,11 +199,11 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", copy=True).contiguous()
 
 
-def _tensors_of(owner: str, kept: Kept) -> dict[str, Tensor]:
+def _tensors_of(owner: str, kept: KeptFile) -> dict[str, Tensor]:
     prefix = f"{owner}/"
     return {name.removeprefix(prefix): tensor for name, tensor in kept.tensors.items() if name.startswith(prefix)}
 
 
-def _answer(kept: Kept) -> list[Tensor]:
+def _answer(kept: KeptFile) -> list[Tensor]:
     streams = _tensors_of(_ANSWER, kept)
     return [streams[str(index)] for index in range(len(streams))]

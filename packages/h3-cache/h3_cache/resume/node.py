@@ -5,7 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .._common.node.report import Reporter
-from .._common.node.schema import reporting_schema
+from .._common.node.schema import check_widgets, reporting_schema
 from .patch import KEEP_GIB, MOST_GIB, apply_resume
 
 
@@ -35,4 +35,5 @@ class H3PacksResume(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, keep_gib: float = KEEP_GIB) -> io.NodeOutput:
+        check_widgets(cls, locals())
         return io.NodeOutput(apply_resume(model, keep_gib, Reporter.for_node(cls)))

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from .._common.node.inputs import require_range
 from .._common.node.report import Reporter, log
 from .._common.run.patch import Run, patch_model
 from .._common.run.stages import Stage
@@ -13,14 +12,13 @@ from . import host
 from .job import CannotKnow, identify
 from .layer import KeptCalls
 from .store import StepFolder
-from .summary import Moment, ResumeSummary, stand_down
+from .summary import ResumeSummary, RunStatus, stand_down
 
 KEEP_GIB, MOST_GIB = 10.0, 10_000.0
 _NAME = "h3-cache (H3 Resume)"  # not the pack's own, under which H3 Cache patches the same model
 
 
 def apply_resume(model: Any, keep_gib: float, reporter: Reporter) -> Any:
-    require_range("keep_gib", keep_gib, 0, MOST_GIB)
     return patch_model(model, _NAME, reporter, partial(_scope, int(keep_gib * 2**30), reporter), title=reporter.title)
 
 
@@ -33,7 +31,7 @@ def _scope(limit_bytes: int, reporter: Reporter, run: Run) -> Iterator[None]:
     # A call that is only kept allocates nothing on the device. One that is answered allocates less than the others.
     run.add_layer(Stage.KEPT, layer, steady=not layer.finds_kept_calls)
     summary.show(layer.progress)
-    moment: Moment = "stopped"
+    moment: RunStatus = "stopped"
     try:
         yield
         layer.finish()

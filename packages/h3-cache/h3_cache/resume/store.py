@@ -32,7 +32,7 @@ DISK_FULL = "the disk is nearly full"
 UNWRITABLE = "the folder cannot be written to"
 
 
-class Kept(NamedTuple):
+class KeptFile(NamedTuple):
     record: dict[str, Any]
     tensors: dict[str, Tensor]
 
@@ -58,7 +58,7 @@ class StepFolder:
         files = self._jobs().get(self._key, ())
         return sorted(int(file.part) for file in files if file.part and file.part != RUN)
 
-    def read(self, part: int | str, key: str | None = None) -> Kept | None:
+    def read(self, part: int | str, key: str | None = None) -> KeptFile | None:
         """None unless the file is whole, of this format, and was written under this very name."""
         path = self._path(part, key)
         with suppress(OSError, SafetensorError, RuntimeError, ValueError):
@@ -70,10 +70,10 @@ class StepFolder:
                     return None
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118  (no dict)
             if said.get("checksum") == digest(path.name, said.get("record"), tensors):
-                return Kept(json.loads(said["record"]), tensors)
+                return KeptFile(json.loads(said["record"]), tensors)
         return None
 
-    def write(self, part: int | str, kept: Kept) -> bool:
+    def write(self, part: int | str, kept: KeptFile) -> bool:
         """Whether it is now on disk. There is no wait for the disk: what a power cut tears, the checksum rejects."""
         path, record = self._path(part), json.dumps(kept.record)
         checksum = digest(path.name, record, kept.tensors)

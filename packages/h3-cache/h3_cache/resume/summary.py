@@ -5,13 +5,13 @@ from typing import Literal
 
 from .._common.host.server import node_name
 from .._common.node.facts import Facts
-from .._common.node.report import Reporter, size
+from .._common.node.report import Reporter, duration, size
 from . import host
 from .job import JobIdentity, seeds
 from .layer import Progress
 from .store import StepFolder
 
-Moment = Literal["running", "finished", "stopped"]
+RunStatus = Literal["running", "finished", "stopped"]
 _WHERE = f"in the folder __{host.FOLDER_NAME} of ComfyUI's user folder"
 
 
@@ -31,7 +31,7 @@ class ResumeSummary:
     def __post_init__(self) -> None:
         self._unfinished = self._unfinished_seeds()
 
-    def show(self, progress: Progress, moment: Moment = "running") -> None:
+    def show(self, progress: Progress, moment: RunStatus = "running") -> None:
         if progress.learner and not progress.on_disk:
             stand_down(self.reporter, _must_see_all(progress.learner))
             return
@@ -57,8 +57,8 @@ class ResumeSummary:
             lines.append(f"Kept steps go {_WHERE}.")
         self.reporter.show("\n".join(lines), facts)
 
-    def _what_happened(self, facts: Facts, progress: Progress, moment: Moment) -> list[str]:
-        lines, saved = [], _duration(facts.get("seconds_saved", 0.0))
+    def _what_happened(self, facts: Facts, progress: Progress, moment: RunStatus) -> list[str]:
+        lines, saved = [], duration(facts.get("seconds_saved", 0.0))
         if moment == "stopped" and progress.on_disk:
             with_seed = f", with {self._named(self.job.seeds)}," if self.job.seeds else ""
             lines.append(f"Everything up to step {progress.last_kept_step} of {self.steps} is kept.")
@@ -107,9 +107,3 @@ class ResumeSummary:
 
 def _must_see_all(learner: str) -> str:
     return f"another node works inside the model and may need to see every step, as a cache does ({learner})"
-
-
-def _duration(seconds: float) -> str:
-    if seconds >= 120:
-        return f"{seconds / 60:.0f} minutes"
-    return f"{seconds:.0f} seconds" if seconds >= 10 else f"{seconds:.1f} seconds"

@@ -102,7 +102,7 @@ class Mix(NamedTuple):
 
 
 @dataclass
-class _Answer:
+class _KeptAnswer:
     shapes: Shapes
     guessed: bool
     samples: list[Tensor]  # of each stream, in the form that is audited
@@ -111,7 +111,7 @@ class _Answer:
 
 @dataclass
 class _Step:
-    answers: dict[Name, _Answer] = field(default_factory=dict)
+    answers: dict[Name, _KeptAnswer] = field(default_factory=dict)
     content: list[float] = field(default_factory=list)  # of each stream: all that it holds besides its first noise
     moved_calls: set[int] = field(default_factory=set)  # whose latent is kept until a replay shows where it has moved
 
@@ -267,10 +267,10 @@ class Answers:
             if name.call == call and answer.shapes == self._shapes:
                 self._store.put((step, name), self._store.get((step, name)).add_(move))
 
-    def _keep(self, name: Name, latent: Tensor, denoised: Tensor, shapes: Shapes, guessed: bool) -> _Answer:
+    def _keep(self, name: Name, latent: Tensor, denoised: Tensor, shapes: Shapes, guessed: bool) -> _KeptAnswer:
         kept = self._form.kept(self._latest, denoised, latent, shapes)
         samples = self._form.audited(self._latest, kept, latent, shapes)
-        answer = self._steps[-1].answers[name] = _Answer(shapes, guessed, samples)
+        answer = self._steps[-1].answers[name] = _KeptAnswer(shapes, guessed, samples)
         self._store.put((self._latest, name), kept)
         return answer
 

@@ -22,7 +22,7 @@ from ..model.schedule import Schedule
 from ..node.advice import Advice
 from ..node.facts import Facts
 from ..node.report import Reporter, size
-from ..run.declarations import CacheMemory, Declaration, Saving
+from ..run.declarations import CachedRun, CacheMemory, Declaration, Saving
 from ..run.patch import Run, patch_model
 from ..run.plan import current_plan
 from ..run.random_state import StartingPoint
@@ -34,7 +34,7 @@ from .rehearsal import SamplerTraits, Unsuitable, rehearse
 from .replay import ANOTHER_PROCESS, STRAY_CALL, Replay
 from .skip_plan import SkipLimits, SkipPlan
 from .skipper import BlockWatch, Skipper
-from .summary import Outcome
+from .summary import SkipRecord
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack  # in `typing` only from Python 3.11
@@ -88,17 +88,17 @@ class Sampling:
         )
 
 
-class Cache:
-    """One cache in one run. A subclass says what it would save, and how it went."""
+class Cache(Skipper):
+    """One cache in one run. A subclass says what it would save, how it skips a step, and how it went."""
 
     recovers = True  # whether work that runs out of memory may be done again, after the cache has moved to RAM
 
-    def __init__(self, run: Run, title: str, store: Store, skipper: Skipper) -> None:
-        self.run, self.title, self.store, self.skipper = run, title, store, skipper
+    def __init__(self, run: Run, title: str, store: Store, span: range | None = None) -> None:
+        self.run, self.title, self.store, self.span = run, title, store, span
         self.watch = BlockWatch()
-        self.outcome = Outcome(run.schedule.steps, _refusal_before_sampling(run))
+        self.outcome = SkipRecord(run.schedule.steps, _refusal_before_sampling(run))
         depth = len(run.net.blocks)
-        self.blocks = range(depth) if skipper.span is None else skipper.span  # that a skipped step leaves out
+        self.blocks = range(depth) if span is None else span  # that a skipped step leaves out
         self.share = len(self.blocks) / depth
 
     def begin(self) -> None:
@@ -120,7 +120,7 @@ class Cache:
         lines = self.opening(facts)
         if outcome.skipped:
             patches = (name for index, name in self.watch.patches.items() if index in self.blocks)
-            lines += summary.details(self.skipper.verb, outcome, facts, patches)
+            lines += summary.details(self.verb, outcome, facts, patches)
             lines.append(
                 f"The cache took {size(self.store.peak_bytes)} of {'RAM' if self.store.spilled else 'memory'}."
             )
@@ -139,18 +139,18 @@ class Cache:
 class ReplayingCache(Cache):
     """Plans its skips from a rehearsal, and corrects each by a replay."""
 
-    def __init__(self, run: Run, title: str, store: Store, skipper: Skipper, limits: SkipLimits) -> None:
-        super().__init__(run, title, store, skipper)
+    def __init__(self, run: Run, title: str, store: Store, limits: SkipLimits, span: range | None = None) -> None:
+        super().__init__(run, title, store, span)
         self._limits = limits
-        self._outcomes: list[Outcome] = []  # a node may call the sampler several times in a run
+        self._outcomes: list[SkipRecord] = []  # a node may call the sampler several times in a run
 
     def begin(self) -> None:
         self.outcome.refusal = OWN_GUIDER  # until the sampler is called
 
     def saving(self, sampling: Sampling) -> float:
-        self.outcome = outcome = Outcome(sampling.schedule.steps)
+        self.outcome = outcome = SkipRecord(sampling.schedule.steps)
         self._outcomes.append(outcome)
-        in_threads = sampling.sampler.on_several_gpus and self.skipper.span is not None
+        in_threads = sampling.sampler.on_several_gpus and self.span is not None
         traits = SEVERAL_GPUS if in_threads else sampling.traits()
         if isinstance(traits, str):
             outcome.refusal = traits
@@ -168,10 +168,10 @@ class ReplayingCache(Cache):
             self.store.give_way()  # more will be kept than was counted
         try:
             # A step that is skipped whole allocates nothing inside a model call, which is all that the graph records.
-            with nullcontext() if self.skipper.span is None else host.memory.without_malloc_graph():
-                return Replay(sampler, sampling.start, plan, self.store, self.skipper, self.watch, outcome).run()
+            with nullcontext() if self.span is None else host.memory.without_malloc_graph():
+                return Replay(sampler, sampling.start, plan, self.store, self, self.watch, outcome).run()
         finally:
-            self.skipper.rest()
+            self.rest()
             self.store.close()
             outcome.seconds = time.perf_counter() - started
 
@@ -193,7 +193,7 @@ class ReplayingCache(Cache):
             course = f"{doubt} Check the clip, or {self.for_fewer_skips(plan).give()}."
         else:
             course = f"{doubt} The earlier skips remain, so check the clip."
-        return [summary.gain(self.skipper.verb, outcome, facts), course]
+        return [summary.gain(self.verb, outcome, facts), course]
 
     def for_speed(self, plan: SkipPlan) -> str | None:
         """A sentence, for a run that skipped nothing."""
@@ -257,7 +257,7 @@ def _sample(own: Cache, *arguments: Any, moved_inside: bool = False, **keywords:
             cache.outcome.refusal = STRAY_CALL
         return sampler.run()
     schedule = replace(own.run.schedule, sigmas=tuple(sampler.sigmas.tolist()))
-    sampling = Sampling(sampler, schedule, StartingPoint(sampler.noise.device), own.watch, own.skipper.agree)
+    sampling = Sampling(sampler, schedule, StartingPoint(sampler.noise.device), own.watch, own.agree)
     savings = {cache: cache.saving(sampling) for cache in caches}
     best = max(caches, key=savings.__getitem__)
     for cache in caches:
@@ -295,12 +295,11 @@ def usual_plan(limits: SkipLimits, steps: int, parts: int = 1) -> SkipPlan:
     return SkipPlan(schedule, SamplerTraits(schedule.sigmas[:-1]), limits)
 
 
-def replay_memory(
-    limits: SkipLimits, latent_bytes: int, steps: int, conditions: int, schedule: Schedule | None
-) -> CacheMemory:
+def replay_memory(limits: SkipLimits, run: CachedRun) -> CacheMemory:
     """The guider's answer in each step up to the one after the last skip, and each condition's in the latest few."""
+    latent_bytes, steps, conditions = run.latent_bytes, run.steps, run.conditions
     # Without the run's schedule, assume the first half of a split one, which has skips up to its very end.
-    plan = widest_plan(limits, schedule) if schedule else usual_plan(limits, steps, parts=2)
+    plan = widest_plan(limits, run.schedule) if run.schedule else usual_plan(limits, steps, parts=2)
     if not plan.steps:
         return CacheMemory(kept_bytes=0, working_bytes=0, skipping_bytes=0)
     kept_steps = plan.last_open_step + 2  # Audits may put the skips off as far as the last open step.

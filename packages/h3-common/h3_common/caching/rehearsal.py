@@ -44,7 +44,7 @@ class SamplerTraits:
     writes_options: bool = False  # Such a sampler needs a fresh copy of them in each pass, or what it adds piles up.
 
 
-class _Pass:
+class _DryRun:
     """One run of the sampler, with a record of what it gave the guider at each noise level.
 
     Each level has two places of its own in the latent. A `kicked` pass raises the answers there by 1: at the first
@@ -67,7 +67,7 @@ class _Pass:
             raise Unsuitable(NO_MEMORY if is_out_of_memory(error) else f"{OWN_WAY} ({type(error).__name__})") from None
         self.wrote_options = not own.has_options_of(sampler)
 
-    def repeats(self, other: "_Pass") -> bool:
+    def repeats(self, other: "_DryRun") -> bool:
         return self.sigmas == other.sigmas and torch.allclose(self.result, other.result, 1e-5, 1e-12, equal_nan=True)
 
     def guide(self, call: GuiderCall) -> Tensor:
@@ -123,7 +123,7 @@ def rehearse(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
 
 def _traits(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
     with start.noting_generators(beyond_torch=not sampler.is_the_hosts):
-        first = _Pass(sampler, start)
+        first = _DryRun(sampler, start)
     sigmas = first.sigmas
     if not sigmas:
         raise Unsuitable(OWN_WAY)
@@ -144,9 +144,9 @@ def _traits(sampler: SamplerCall, start: StartingPoint) -> SamplerTraits:
     traits = replace(traits, fresh_noise=replaced_share / removed_share)
     if traits.fresh_noise > tuning.MOST_FRESH_NOISE:  # nothing will be skipped, and such samplers are slow to rehearse
         return traits
-    if not _Pass(sampler, start).repeats(first):
+    if not _DryRun(sampler, start).repeats(first):
         raise Unsuitable(NOT_REPEATABLE)
-    kicked = _Pass(sampler, start, kicked=True)
+    kicked = _DryRun(sampler, start, kicked=True)
     if kicked.sigmas != sigmas:
         raise Unsuitable(OWN_STEPS)
     moves = (torch.stack(kicked.outcomes) - torch.stack(first.outcomes)).tolist()

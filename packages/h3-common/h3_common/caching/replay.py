@@ -27,7 +27,7 @@ from .forecast import rms, stream_samples
 from .rehearsal import NOT_REPEATABLE, OWN_STEPS
 from .skip_plan import NOT_FINITE, TOO_EARLY, SkipPlan, Verdict
 from .skipper import ANSWERED_BY_ANOTHER, BlockWatch, Skipper
-from .summary import BAD_GUESS, Outcome
+from .summary import BAD_GUESS, SkipRecord
 
 LATENT_EDITED = "another node changes the latent as the run goes, so no step can be corrected"
 STRAY_CALL = "another node calls the model in a way of its own"
@@ -48,7 +48,7 @@ class _Restart(BaseException):
 
 
 @dataclass
-class _Call:
+class _GuiderVisit:
     """A call of the guider that has been made."""
 
     step: int
@@ -59,7 +59,7 @@ class _Call:
 
 
 @dataclass
-class _Place:
+class _SamplerProgress:
     """How far the present pass of the sampler has come."""
 
     calls: int = 0
@@ -77,10 +77,10 @@ class Replay:
     store: Store
     skipper: Skipper
     watch: BlockWatch
-    outcome: Outcome
+    outcome: SkipRecord
     _phase: Phase = Phase.DECIDING
-    _place: _Place = field(default_factory=_Place)
-    _calls: list[_Call] = field(default_factory=list)
+    _place: _SamplerProgress = field(default_factory=_SamplerProgress)
+    _calls: list[_GuiderVisit] = field(default_factory=list)
     _after_callbacks: list[RandomState] = field(default_factory=list)
     _uncorrected: list[int] = field(default_factory=list)
 
@@ -95,7 +95,7 @@ class Replay:
                 try:
                     return sampler.run_through(self)
                 except _Restart:
-                    self._phase, self._place = Phase.REPLAYING, _Place()
+                    self._phase, self._place = Phase.REPLAYING, _SamplerProgress()
                     self.start.restore()
 
     def guide(self, call: GuiderCall) -> Tensor:
@@ -180,7 +180,7 @@ class Replay:
         step, samples = levels[index], stream_samples(call.latent, self.sampler.shapes)
         if not self.plan.schedule.is_at(step, call.sigma):
             self._end_skipping(OWN_STEPS, replayable=False)
-        made = _Call(step, index - levels.index(step), torch.cat(samples))
+        made = _GuiderVisit(step, index - levels.index(step), torch.cat(samples))
         if made.number == 0:
             if not (self._uncorrected or self.plan.skips_ahead(step, outcome.skipped)):
                 return self._rest()
@@ -214,7 +214,7 @@ class Replay:
             self._end_skipping(NOT_FINITE.reason if own == math.inf else ANOTHER_PROCESS)
         return None if own is None and risk != math.inf else risk
 
-    def _decide(self, made: _Call, call: ConditionsCall, audited: bool) -> None:
+    def _decide(self, made: _GuiderVisit, call: ConditionsCall, audited: bool) -> None:
         """One verdict for all of a step's conditions, because CFG multiplies any difference between them."""
         step, skipped, sigmas = made.step, self.outcome.skipped, self.plan.schedule.sigmas
         verdict = self.plan.decide(step, skipped, made.risk)
@@ -258,7 +258,7 @@ class Replay:
                 made.latent = None
         return self.outcome.replayable
 
-    def _recall(self, made: _Call, call: GuiderCall) -> Tensor:
+    def _recall(self, made: _GuiderVisit, call: GuiderCall) -> Tensor:
         before, made.latent = made.latent, self._sample(call.latent)
         if before is not None and not rms(made.latent - before) <= _ROUNDING * rms(before) < math.inf:
             self._end_skipping(NOT_REPEATABLE, replayable=False)

@@ -16,7 +16,7 @@ from .skip_plan import Verdict
 ANSWERED_BY_ANOTHER = "another node answers steps without running the model. Use one cache at a time"
 SKIPS_BLOCKS = "another pack's cache skips blocks of this model. Use one cache at a time"
 
-State = TypeVar("State")
+Learnt = TypeVar("Learnt")
 
 
 class Skipper:
@@ -45,16 +45,16 @@ class Skipper:
         """Nothing more will be skipped, so all that was kept can go."""
 
 
-class Conditions(Generic[State]):
+class ByCondition(Generic[Learnt]):
     """A state for each condition. It is dropped once a step has passed without it, as when its prompt has ended."""
 
-    def __init__(self, make: Callable[[Hashable], State], drop: Callable[[State], None]) -> None:
+    def __init__(self, make: Callable[[Hashable], Learnt], drop: Callable[[Learnt], None]) -> None:
         self._make, self._drop = make, drop
-        self._states: dict[Hashable, State] = {}
+        self._states: dict[Hashable, Learnt] = {}
         self._calls: dict[Hashable, int] = {}  # in this step
         self._used: set[Hashable] = set()
 
-    def states(self) -> list[State]:
+    def states(self) -> list[Learnt]:
         return list(self._states.values())
 
     def begin_step(self) -> None:
@@ -63,7 +63,7 @@ class Conditions(Generic[State]):
         self._calls.clear()
         self._used.clear()
 
-    def state_of(self, call: Call) -> State:
+    def state_of(self, call: Call) -> Learnt:
         """Ask once for each model call."""
         window = call["options"].get("context_window")
         condition = (*call["options"].get("uuids", ()), *(window.index_list if window is not None else ()))

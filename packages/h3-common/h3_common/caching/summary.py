@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from ..model.schedule import Schedule
 from ..node.advice import Advice
 from ..node.facts import Facts
+from ..node.report import duration
 from .rehearsal import SamplerTraits
 from .skip_plan import ROUTINE, SkipPlan, Verdict
 
@@ -18,7 +19,7 @@ _STREAM_WORDS = ("picture", "sound")
 
 
 @dataclass
-class Outcome:
+class SkipRecord:
     """Of one call of the sampler."""
 
     steps: int  # once there is a plan, its steps: the noise levels at which the sampler calls the guider
@@ -54,7 +55,7 @@ class Outcome:
         return facts
 
 
-def gain(verb: str, outcome: Outcome, facts: Facts) -> str:
+def gain(verb: str, outcome: SkipRecord, facts: Facts) -> str:
     """The first line, of a run with skips. `verb` says what the cache does to a step."""
     unit = "partial steps" if outcome.plan and outcome.plan.splits_steps else "steps"
     done = f"{verb} {len(facts['skipped_steps'])} of {outcome.steps} {unit}"
@@ -67,11 +68,11 @@ def gain(verb: str, outcome: Outcome, facts: Facts) -> str:
     return f"{done}, about {speed_up:.1f}× faster (saved {duration(saved)})."
 
 
-def switched_off(outcome: Outcome) -> str:
+def switched_off(outcome: SkipRecord) -> str:
     return f"The cache switched itself off: {outcome.refusal}."
 
 
-def doubt(outcome: Outcome) -> str | None:
+def doubt(outcome: SkipRecord) -> str | None:
     """What the steps that were computed after the guesses have against them, which is all that a run can see."""
     if outcome.refusal is not None:
         return switched_off(outcome)
@@ -88,7 +89,7 @@ def what_may_differ(plan: SkipPlan) -> str:
     return "The clip can still differ from an uncached one."
 
 
-def details(verb: str, outcome: Outcome, facts: Facts, patches: Iterable[str]) -> list[str]:
+def details(verb: str, outcome: SkipRecord, facts: Facts, patches: Iterable[str]) -> list[str]:
     """Of a run with skips. `patches` are other packs' replacements of the blocks that were left out."""
     lines = [
         f"{verb} steps: {', '.join(map(str, facts['skipped_steps']))}.",
@@ -130,8 +131,3 @@ def to_skip_more(changes: Iterable[Advice]) -> str | None:
     if (advice := next((advice for advice in changes if advice.amount), None)) is None:
         return None
     return f"To let it skip up to {advice.amount} step{'s' * (advice.amount != 1)}, {advice.give()}."
-
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes else f"{seconds:.1f} s"

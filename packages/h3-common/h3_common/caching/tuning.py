@@ -3,7 +3,7 @@
 What depends on guidance, on the sampler's noise or on the model is measured in the run: see `forecast.py`.
 """
 
-DEFAULT_THRESHOLD = 0.05  # of `reuse_threshold`. The limits marked "grows" grow with the square root of that setting.
+DEFAULT_THRESHOLD = 0.05  # of `SkipLimits`. The limits marked "grows" grow with the square root of the threshold.
 
 # The plan.
 

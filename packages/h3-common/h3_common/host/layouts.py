@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 INT8, W4A8, NVFP4 = "TensorWiseINT8Layout", "AsymW4A8Int8Layout", "TensorCoreNVFP4Layout"
-W4A4 = "TensorCoreConvRotW4A4Layout"
+W4A4, MXFP8 = "TensorCoreConvRotW4A4Layout", "TensorCoreMXFP8Layout"
 
 
 def layout_name(weight: Any) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 Prompt = dict[str, dict[str, Any]]  # a workflow in API format: its nodes by id
-State = Literal["queued", "running", "ended", "unknown"]
+JobState = Literal["queued", "running", "ended", "unknown"]
 
 _MOST_MIB = 1  # of a request once it is decompressed. The whole server waits while it is parsed.
 
@@ -25,7 +25,7 @@ class Job:
     """A prompt, as the server's queue and history know it."""
 
     id: str
-    state: State
+    state: JobState
     prompt: Prompt = field(default_factory=dict)
     queued_at: int = 0  # in milliseconds
     browser: str | None = None  # its client id, if ComfyUI's own front end queued the prompt
@@ -87,6 +87,12 @@ def executing() -> tuple[str, str] | None:
     return None if context is None else (context.prompt_id, context.node_id)
 
 
+def running_prompt() -> Prompt:
+    """The one that the server is executing. Empty outside a queued prompt."""
+    server, ids = prompt_server(), executing()
+    return job(server, ids[0]).prompt if server and ids else {}
+
+
 def is_cancel(error: BaseException) -> bool:
     """Whether `error` is how the host stops a run when the user cancels it."""
     from comfy.model_management import InterruptProcessingException
@@ -110,13 +116,13 @@ def jobs(server: Any, most_ended: int | None = None) -> list[Job]:
     return [*ended.values(), *(each for each in unfinished if each.id not in ended or ended[each.id].key != each.key)]
 
 
-def _queue(server: Any) -> Iterator[tuple[tuple[Any, ...], State]]:
+def _queue(server: Any) -> Iterator[tuple[tuple[Any, ...], JobState]]:
     running, waiting = server.prompt_queue.get_current_queue_volatile()
     yield from ((item, "running") for item in running)
     yield from ((item, "queued") for item in waiting)
 
 
-def _job(item: tuple[Any, ...], state: State, **ending: Any) -> Job:
+def _job(item: tuple[Any, ...], state: JobState, **ending: Any) -> Job:
     _, prompt_id, prompt, extra, *_ = item
     browser = extra.get("client_id") if extra.get("comfy_usage_source") == "comfyui-frontend" else None
     return Job(prompt_id, state, prompt, extra.get("create_time", 0), browser, **ending)

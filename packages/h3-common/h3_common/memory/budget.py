@@ -61,7 +61,7 @@ class Scenario:
         """From the model as it is patched, what our packs declare, and the device now. `others` are loaded with it."""
         packs = declared(model_options).values()
         limits = [pack["memory_limit_bytes"] for pack in packs if "memory_limit_bytes" in pack]
-        reserves = [pack["reserve_bytes"](device=model.load_device) for pack in packs if "reserve_bytes" in pack]
+        reserves = [pack["reserve_bytes"](model.load_device) for pack in packs if "reserve_bytes" in pack]
         card = Card.for_sampling(model, others).within(min(filter(None, limits), default=0))
         demand = demand_of(model, model_options)
         uncounted = ["a hook LoRA on the conditioning"] * any(each.get("hooks") is not None for each in conditions)
@@ -86,15 +86,17 @@ class Scenario:
     def first_try(self, budget: Budget) -> Budget:
         """What a run starts with. Another pack's code may save memory itself, so it is cut only once memory runs out.
 
-        Under a limit, or in the system's RAM, nothing would fail, so there it is cut from the start.
+        Under a limit nothing would fail, so there it is cut from the start. In the system's RAM a shortage may end
+        the process, so there only the plan's allowance and margin are risked.
         """
-        if not budget.way["last_resort"] or self.card.limit or self.card.shared:
+        if not budget.way["last_resort"] or self.card.limit:
             return budget
         whole = [each for each in self.budgets() if not each.way["last_resort"] and each.ram_need <= each.ram_room]
         leanest, s = min(whole, key=lambda each: each.need, default=budget), self.demand.sized(self.clip)
         # However lean an override is, it is given all of q, k and v, and returns as much as one of them.
         certain = leanest.way["lasting_bytes"] + 4 * s.rows * s.inner * s.itemsize * bool(s.override)
-        return leanest if leanest.need - leanest.margin - leanest.activations + certain <= leanest.room else budget
+        call = leanest.way["peak_bytes"] if self.card.shared else certain
+        return leanest if leanest.need - leanest.margin - leanest.activations + call <= leanest.room else budget
 
     def moves_a_lora(self, budget: Budget) -> bool:
         """Whether a raised reserve sends weights to RAM, for which the host merges a LoRA with another rounding."""

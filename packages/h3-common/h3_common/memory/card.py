@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import host
 from ..host.patches import extra_models
-from ..model.kernels import UNLIMITED
+from ..model.bounds import UNLIMITED
 from .clip import Clip
 
 

@@ -9,7 +9,7 @@ from .. import host
 
 CHANNELS = 2  # of the sound
 
-Condition = tuple[int, Mapping[str, Any]]  # the rows of its text, and its values
+TextAndValues = tuple[int, Mapping[str, Any]]  # of a condition: the rows of its text, and its values
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Clip:
     reference_audio: int = 0
 
     @classmethod
-    def of(cls, net: Any, shapes: Sequence[Sequence[int]], conditions: Iterable[Condition]) -> "Clip":
+    def of(cls, net: Any, shapes: Sequence[Sequence[int]], conditions: Iterable[TextAndValues]) -> "Clip":
         """From the shapes of the video and the audio latent. Each condition is a model call, so the longest counts."""
         video, *audio = shapes
         sides = (1, 1, *video[2:])[-3:]  # a picture's latent may have no frames

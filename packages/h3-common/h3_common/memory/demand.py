@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..model.kernels import FP32
+from ..model.bounds import FP32, ProjectionBound
 from ..model.schedule import Schedule
-from ..run.declarations import CacheMemory, Way, Ways
+from ..run.declarations import CachedRun, CacheMemory, Way, WayFinder
 from . import footprint, tuning
 from .clip import Clip
-from .formats import Bounds
 from .sizes import Sizes
 
 _LAYOUT_BYTES = 40  # a row of the host's layout: three float64 positions, an index and a flag
@@ -18,13 +17,13 @@ _LAYOUT_BYTES = 40  # a row of the host's layout: three float64 positions, an in
 
 class DeclaredCache(NamedTuple):
     place: str
-    memory: Callable[..., CacheMemory]
+    memory: Callable[[CachedRun], CacheMemory]
 
 
 @dataclass(frozen=True)
 class Demand:
     sizes: Sizes  # of the model: the rows are filled in for each clip
-    ways: Ways | None = None  # None: the model runs stock
+    ways: WayFinder | None = None  # None: the model runs stock
     caches: tuple[DeclaredCache, ...] = ()
     steps: int = tuning.USUAL_STEPS
     schedule: Schedule | None = None  # inside a run
@@ -32,7 +31,7 @@ class Demand:
     conditions: int = 1
     sampler_latents: int = tuning.SAMPLER_LATENTS
     ram_latents: int = 0  # that the sampler keeps in the system's RAM, where that is not the device's memory
-    refiner: Bounds | None = None  # the format of the text refiner, which a quantised checkpoint may leave as it was
+    refiner: ProjectionBound | None = None  # of the text refiner, which a quantised checkpoint may leave as it was
     in_slots: bool = False  # whether another pack has a replacement in a block's slot
     patch_bytes: int = 0  # what LoRAs keep on the device
     merging_bytes: int = 0  # what merging a LoRA into one weight holds
@@ -61,7 +60,7 @@ class Demand:
     def ways_for(self, clip: Clip) -> list[Way]:
         """The fastest first."""
         sizes = self.sized(clip)
-        return self.ways(sizes=sizes) if self.ways else [footprint.stock_way(sizes)]
+        return self.ways(sizes) if self.ways else [footprint.stock_way(sizes)]
 
     def activation_bytes(self, clip: Clip, way: Way) -> int:
         """The peak of one model call, computed or skipped."""
@@ -95,18 +94,13 @@ class Demand:
 
     def cache_memory(self, clip: Clip) -> CacheMemory:
         foreseeable = self.schedule and self.schedule.falling and self.schedule.steps > 0 and self.calls == 1
-        run: dict[str, Any] = {
-            "rows": clip.rows,
-            "target_rows": clip.video + clip.audio,
-            "audio_rows": clip.audio,
-            "row_bytes": self.sizes.hidden * self.sizes.itemsize,
-            "latent_bytes": self.latent_bytes(clip),
-            "conditions": self.conditions,
-            "run_schedule": self.schedule if foreseeable else None,
-        }
+        run = CachedRun(
+            *(clip.rows, clip.video, clip.audio, self.sizes.hidden, self.sizes.itemsize, self.latent_bytes(clip)),
+            *(self.conditions, self.steps, self.schedule if foreseeable else None),
+        )
         # A cache counts one call a step, so it is also asked about the longer run that has as many answers.
         as_many = self.steps * self.calls + tuning.TWICE_KEPT_STEPS * (self.calls - 1)
-        needs = [cache.memory(**run, steps=steps) for cache in self.caches for steps in {self.steps, as_many}]
+        needs = [cache.memory(run._replace(steps=n)) for cache in self.caches for n in {self.steps, as_many}]
         return CacheMemory(
             kept_bytes=max((need["kept_bytes"] for need in needs), default=0),
             working_bytes=max((need["working_bytes"] for need in needs), default=0),

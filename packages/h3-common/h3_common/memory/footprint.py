@@ -3,7 +3,7 @@
 A call is a sequence of phases, and its peak is that of the largest. Where hosts differ, the hungriest counts.
 """
 
-from ..model.kernels import FP32, FUSED_KERNEL, SOL, kernel_workspace
+from ..model.bounds import FP32, FUSED_KERNEL, SOL, CallSize, kernel_workspace
 from ..run.declarations import STOCK, Way
 from .sizes import FUSED, Sizes
 
@@ -111,10 +111,8 @@ def attention_bytes(s: Sizes, heads: int, queries: int) -> float:
 
 
 def _workspace(s: Sizes, kernel: str, heads: int, queries: int) -> int:
-    call = {"heads": heads, "queries": queries, "keys": s.rows, "head_dim": s.head_dim, "itemsize": s.itemsize}
-    if s.workspace:
-        return s.workspace(**call, on_cpu=s.on_cpu, score_room=s.score_room)
-    return kernel_workspace(kernel, **call, on_cpu=s.on_cpu, score_room=s.score_room)
+    call = CallSize(heads, queries, s.rows, s.head_dim, s.itemsize, s.on_cpu, s.score_room)
+    return s.workspace(call) if s.workspace else kernel_workspace(kernel, call)
 
 
 def norm_bytes(s: Sizes, rows: int) -> float:

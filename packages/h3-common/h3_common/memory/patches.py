@@ -13,11 +13,10 @@ from ..host import patches as found
 from ..host.attention import replaced_attention, will_prefer_attention
 from ..host.layouts import layout_name
 from ..model.attention import OVERRIDE_SLOT, attention_of, owner
+from ..model.bounds import FP32, FUSED_KERNEL, SAGE, format_bound
 from ..model.detect import compute_dtype
-from ..model.kernels import FP32, FUSED_KERNEL, SAGE
 from ..run.declarations import declared
 from .demand import DeclaredCache, Demand
-from .formats import KNOWN, merging_bytes
 from .sizes import FUSED, PROJECTIONS, UNKNOWN, Sizes
 from .tuning import ALLOWANCE, MERGING_COPIES
 
@@ -60,7 +59,9 @@ def demand_of(model: Any, model_options: dict[str, Any]) -> Demand:
         control=bool(controls),
         sparse=1 + gated if sparse and "attn" not in parts else 0,
     )
-    layouts = {layout_name(weight) for weight in net.blocks.parameters()}
+    odd_layout = any(
+        layout_name(weight) and not format_bound(weight, sizes.itemsize) for weight in net.blocks.parameters()
+    )
     # Weights in a format that is not kitchen's, such as GGUF.
     packed = any(not weight.is_floating_point() and not layout_name(weight) for weight in net.blocks.parameters())
     uncounted = [
@@ -72,13 +73,13 @@ def demand_of(model: Any, model_options: dict[str, Any]) -> Demand:
         *["a bypass adapter that is not ComfyUI's own LoRA"] * (not all(adapter.exact for adapter in adapters)),
         *(f"another pack's injection ({key})" for key in injections),
         *["the attention that this checkpoint asks for"] * preferred,
-        *["the memory that your model loader needs to unpack its weights"] * bool(packed or layouts - {None, *KNOWN}),
+        *["the memory that your model loader needs to unpack its weights"] * (packed or odd_layout),
     ]
     # A pack that chunks goes before one that only offers to switch chunking on.
     chunker = next((pack for key in ("memory_mode", "ways_to_run") for pack in packs if key in pack), None)
     demand = Demand(
         sizes,
-        ways=chunker["ways_to_run"](model=model, model_options=model_options) if chunker else None,
+        ways=chunker["ways_to_run"](model, model_options) if chunker else None,
         caches=tuple(
             DeclaredCache(pack["cache_place"], pack["cache_memory"]) for pack in packs if "cache_memory" in pack
         ),
@@ -95,7 +96,7 @@ def _with_merged_loras(demand: Demand, model: Any, packed: bool) -> Demand:
     s, merged = demand.sizes, sorted(found.merged_weights(model), key=Tensor.numel, reverse=True)  # as they are loaded
     # Where the weights never leave their memory, the host keeps the original of each merged weight beside it.
     originals = [0, *accumulate(weight.nbytes * (model.load_device == model.offload_device) for weight in merged)]
-    merges = [merging_bytes(weight, s.itemsize, s.on_cpu) for weight in merged]
+    merges = [math.ceil(weight.numel() * _merging_bytes(weight, s)) for weight in merged]
     # A packed weight does not tell its size. It is unpacked, and then merged in fp32.
     unpacked = (1 + MERGING_COPIES) * FP32 * s.hidden * max(3 * s.inner, 2 * s.ffn)
     merging = unpacked if packed else max(merges, default=0)
@@ -106,6 +107,12 @@ def _with_merged_loras(demand: Demand, model: Any, packed: bool) -> Demand:
         merging_bytes=merging,
         merges_at_each_use=packed,
     )
+
+
+def _merging_bytes(weight: Tensor, s: Sizes) -> float:
+    """For each value of `weight`, while the host merges a LoRA into it. A CPU merges in fp32."""
+    known = format_bound(weight, s.itemsize)
+    return known.merging if known and s.on_cpu else MERGING_COPIES * (FP32 if s.on_cpu else s.itemsize)
 
 
 def _owned(kind: str, *patches: Any) -> Iterator[str]:

@@ -1,18 +1,29 @@
 """The numbers from which a model call's memory follows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from .. import host
+from ..host.layouts import INT8, W4A4, W4A8, layout_name
 from ..host.patches import PROJECTIONS as _BY_MODULE
 from ..model.attention import attention_of
-from ..model.kernels import BUILD_SCORES, FUSED_KERNEL, QUANTISING, SPLIT, SUB_QUAD, UNLIMITED
+from ..model.bounds import (
+    BUILD_SCORES,
+    FUSED_KERNEL,
+    QUANTISING,
+    SPLIT,
+    SUB_QUAD,
+    UNLIMITED,
+    CallSize,
+    ProjectionBound,
+    format_bound,
+    plain_bound,
+)
 from ..model.limits import stock_addressable
-from .formats import Bounds, bounds_of, plain
 
 PROJECTIONS = tuple(name for names in _BY_MODULE.values() for name in names)
 UNKNOWN, FUSED = 1, 2  # of `Sizes.override`: the first may build score matrices, if the host's kernel does
@@ -38,11 +49,11 @@ class Sizes:
     # The device and the kernels.
     on_cpu: bool = False  # there the norm is not fused, and there is nowhere to offload to
     eager: bool = False  # whether kitchen has no compiled kernels for the device
-    format: Bounds | None = None  # of quantised or cast weights
+    format: ProjectionBound | None = None  # of quantised or cast weights
     kernel: str = FUSED_KERNEL  # of attention, as `kernel_workspace` names it
     score_room: int = UNLIMITED  # the free memory, by which the host's unfused attention sizes its slices
     override: int = 0  # the kind of another pack's attention override, 0 if there is none
-    workspace: Callable[..., int] | None = None  # the `attention_workspace` of the pack that owns the override
+    workspace: Callable[[CallSize], int] | None = None  # the `attention_workspace` of the pack that owns the override
     # Other packs' patches.
     bypassed: tuple[str, ...] = ()  # the projections that carry an adapter, or whose forward is replaced
     plain_bypass: bool = True  # whether all of those are LoRAs
@@ -77,15 +88,32 @@ class Sizes:
         return sizes.with_weights_of([blocks], dtype)
 
     def with_weights_of(self, modules: list[Any], dtype: torch.dtype) -> "Sizes":
-        return replace(self, format=bounds_of(_down_projections(*modules), dtype, self.eager, self.on_cpu))
+        """With the bound that holds for each of their projections, as a checkpoint may mix formats."""
+        found = {bound for linear in _down_projections(*modules) for bound in self._bounds_of(linear, dtype)}
+        return replace(self, format=ProjectionBound(*map(max, zip(*found, strict=True))) if found else None)
+
+    def _bounds_of(self, linear: Any, dtype: torch.dtype) -> Iterator[ProjectionBound]:
+        """Of each way in which the host may run this projection."""
+        weight, size, layout = linear.weight, dtype.itemsize, layout_name(linear.weight)
+        plain, known = plain_bound(size, self.on_cpu), format_bound(weight, size)
+        recast = weight.dtype != dtype or bool(getattr(linear, "weight_function", ()))
+        if layout is None:
+            yield plain._replace(kept=size * recast)
+            return
+        # The integer kernels quantise their own input. The others run only where the host does that for them.
+        has_kernel = known and (layout in (INT8, W4A8, W4A4) or not getattr(linear, "_full_precision_mm", True))
+        if recast or not has_kernel or getattr(weight._params, "correction", None) is not None:
+            yield plain._replace(kept=size, unpacking=known.dequantising - size if known and self.eager else size)
+        if known and has_kernel:
+            yield known.eager if self.eager else known.compiled
 
     def cast_ahead(self) -> "Sizes":
         """For projections whose weights the caller has cast already, and counts itself."""
         return replace(self, format=self.weights._replace(kept=0, unpacking=0))
 
     @property
-    def weights(self) -> Bounds:
-        return self.format or plain(self.itemsize)
+    def weights(self) -> ProjectionBound:
+        return self.format or plain_bound(self.itemsize)
 
     @property
     def scores(self) -> bool:

@@ -8,6 +8,7 @@ from .. import host
 from ..host import Options, patches
 
 OVERRIDE_SLOT = "optimized_attention_override"
+SPARSE_FROM_ROWS = 12_288  # Below about this length, kitchen finds dense attention faster than its sparse kernel.
 
 
 def owner(patch: Any) -> str:
@@ -25,10 +26,12 @@ def override_owner(options: Options) -> str | None:
     return owner(options[OVERRIDE_SLOT]) if OVERRIDE_SLOT in options else None
 
 
-def attention_is_stock(model: Any) -> bool:
-    """Whether kitchen's sparse kernel is there, and could run the attention of `model` without displacing another."""
+def sparse_would_gain(model: Any, rows: int) -> bool:
+    """Whether kitchen's sparse kernel is there, pays at this length, and would displace no other attention."""
     import comfy_kitchen
 
+    if rows < SPARSE_FROM_ROWS:
+        return False
     net = host.model.uncompiled(model.get_model_object("diffusion_model"))
     chosen = (
         OVERRIDE_SLOT in model.model_options["transformer_options"]

@@ -1,8 +1,12 @@
-"""Is this MODEL a MiniMax H3?"""
+"""Is this MODEL a MiniMax H3, and is this conditioning meant for it?"""
 
+from collections.abc import Iterable
 from typing import Any
 
+from torch import Tensor
+
 from .. import host
+from ..host.patches import text_widths
 
 
 def require_h3(model: Any, title: str) -> Any:
@@ -18,6 +22,16 @@ def require_h3(model: Any, title: str) -> Any:
             "Connect a model loaded from an H3 checkpoint, or remove this node."
         )
     return net
+
+
+def require_h3_text(model: Any, texts: Iterable[Tensor], name: str = "conditioning") -> None:
+    """`texts` are the embeddings in the node's input `name`."""
+    taken = text_widths(model)
+    if taken and (wrong := {text.shape[-1] for text in texts} - set(taken)):
+        raise ValueError(
+            f"{name} comes from another model's text encoder: it has a width of {min(wrong)}, and this MiniMax H3 "
+            f"model takes a width of {taken[0]}. Encode the prompt with H3's (Load CLIP, type minimax)."
+        )
 
 
 def compute_dtype(model: Any) -> Any:

@@ -8,16 +8,16 @@ from typing import Literal
 
 log = logging.getLogger("h3_packs.advice")
 
-Setting = str | int | float | bool
+WidgetValue = str | int | float | bool
 
 
 @dataclass(frozen=True)
 class Advice:
     """A change to one node of the workflow, and what the next run will then do."""
 
-    node: str  # its display name, such as "H3 Cache" or "KSamplerSelect"
+    node: str  # its display name, such as "KSamplerSelect"
     promise: str  # what following it brings, such as "fits". Each has its check in `tests/advice/`.
-    settings: Mapping[str, Setting] = field(default_factory=dict)  # by input, each as its widget would take it
+    settings: Mapping[str, WidgetValue] = field(default_factory=dict)  # by input, each as its widget would take it
     amount: float | None = None  # the figure that is promised, if the sentence names one
     action: Literal["set", "add", "remove"] = "set"
 
@@ -39,7 +39,7 @@ def rounded_up(value: float, step: float) -> float:
     return round(math.ceil(round(value / step, 9)) * step, 9)
 
 
-def _typed(value: Setting) -> str:
+def _typed(value: WidgetValue) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return f"{value:.10g}" if isinstance(value, float) else str(value)

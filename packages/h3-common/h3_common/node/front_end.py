@@ -1,6 +1,5 @@
 """Serve the scripts in `web/` and the routes that they call, once for all the packs that are installed."""
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -10,8 +9,8 @@ from .. import host
 
 # It rises with each release that changes the scripts or their routes, because the newest of the installed packs serves
 # them for all.
-VERSION = 4
-_SCRIPTS = "h3-packs-summary"
+VERSION = 1
+_SCRIPTS = "h3-packs"
 
 
 class Shared(TypedDict):
@@ -20,7 +19,6 @@ class Shared(TypedDict):
     version: int  # of the pack that serves the scripts
     answers: dict[str, Callable[[Any], Any]]  # by route
     originals: dict[str, dict[str, Any]]  # by node id, as `legacy.py` describes them
-    summaries: deque[Any]  # not read. Without it, a pack of release 0.2 or 0.3 would fail at the end of a run.
 
 
 class Route(NamedTuple):
@@ -30,8 +28,7 @@ class Route(NamedTuple):
 
 
 def shared(server: Any) -> Shared:
-    first = Shared(version=0, answers={}, originals={}, summaries=deque(maxlen=1))
-    return vars(server).setdefault("h3_packs", first)
+    return vars(server).setdefault("h3_packs_front_end", Shared(version=0, answers={}, originals={}))
 
 
 def serve(server: Any, routes: Iterable[Route]) -> None:

@@ -17,7 +17,7 @@ _MOST_RESULTS = 10_000  # of samplers, that the server may still reuse. As many 
 _MOST_RECEIPTS = 2 * _MOST_RESULTS  # before those of forgotten prompts are looked for
 
 
-class Report(TypedDict):
+class NodeReport(TypedDict):
     """What one node said of one sampling run, or as it executed."""
 
     node: str
@@ -30,15 +30,15 @@ class Report(TypedDict):
 
 
 class PromptReceipt(TypedDict):
-    own: list[Report]
-    reused: list[Report] | None  # from earlier prompts. None until the prompt has ended and they were looked up.
+    own: list[NodeReport]
+    reused: list[NodeReport] | None  # from earlier prompts. None until the prompt has ended and they were looked up.
     graph: str | None  # the digest of the graph in the browser that queued the prompt
 
 
 class _Book(TypedDict):
     lock: Any  # one thread executes prompts, and another answers requests
     receipts: dict[tuple[str, int], PromptReceipt]  # by `Job.key`
-    results: dict[str, list[Report]]  # of the last execution of a node, by its digest. The longest unused come first.
+    results: dict[str, list[NodeReport]]  # by digest, of a node's last execution. The longest unused come first.
 
 
 class Ancestry(NamedTuple):
@@ -51,7 +51,7 @@ def keep(server: Any, job: Job, node_id: str, during: str, text: str, facts: Fac
     book = _book(server)
     ancestry = ancestries(job.prompt, [during]).get(during)  # None for a node that another one has made
     place = (ancestry.depth, len(during), during) if ancestry else (len(job.prompt), 0, "")
-    report = Report(node=node_id, text=text, facts=facts, run=run, during=during, place=place)
+    report = NodeReport(node=node_id, text=text, facts=facts, run=run, during=during, place=place)
     with book["lock"]:
         if not receipt_of(server, job)["own"]:
             _close_earlier(server, job)
@@ -61,7 +61,7 @@ def keep(server: Any, job: Job, node_id: str, during: str, text: str, facts: Fac
             _use(book, ancestry.digest, [other for other in receipt["own"] if other["during"] == during])
 
 
-def reports(server: Any, job: Job) -> tuple[list[Report], list[Report]]:
+def reports(server: Any, job: Job) -> tuple[list[NodeReport], list[NodeReport]]:
     """Those that a prompt reuses, and those that it made."""
     book = _book(server)
     with book["lock"]:
@@ -91,7 +91,7 @@ def _book(server: Any) -> _Book:
     return vars(server).setdefault("h3_packs_receipts", _Book(lock=threading.RLock(), receipts={}, results={}))
 
 
-def _is_same_run(one: Report, other: Report) -> bool:
+def _is_same_run(one: NodeReport, other: NodeReport) -> bool:
     return (one["node"], one["during"]) == (other["node"], other["during"]) and one["run"] is other["run"]
 
 
@@ -109,7 +109,7 @@ def _forget_all_but(book: _Book, jobs: list[Job]) -> None:
         del book["receipts"][key]
 
 
-def _use(book: _Book, digest: str, replacement: list[Report] | None = None) -> list[Report]:
+def _use(book: _Book, digest: str, replacement: list[NodeReport] | None = None) -> list[NodeReport]:
     results = book["results"]
     kept = results.pop(digest, [])
     results[digest] = replacement or kept

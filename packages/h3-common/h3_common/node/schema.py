@@ -1,5 +1,6 @@
 """What the schemas of our nodes have in common."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ..host.nodes import io
@@ -16,3 +17,16 @@ def reporting_schema(category: str = CATEGORY, **fields: Any) -> io.Schema:
     reuses the output of an equal node from another workflow, and the summary goes to that node's id.
     """
     return io.Schema(category=category, hidden=[io.Hidden.unique_id], not_idempotent=True, **fields)
+
+
+def check_widgets(node: Any, given: Mapping[str, Any]) -> None:
+    """Refuse a value in `given` that the node's schema does not allow. The server does too, but a script skips it."""
+    for widget in (each for each in node.define_schema().inputs if each.id in given):
+        name, value, whole = widget.id, given[widget.id], isinstance(widget, io.Int.Input)
+        if isinstance(widget, io.Combo.Input) and not (isinstance(value, str) and value in widget.options):
+            raise ValueError(f"{name} is {value!r}. Choose one of: {', '.join(widget.options)}.")
+        if whole or isinstance(widget, io.Float.Input):
+            is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
+            if not is_number or not widget.min <= value <= widget.max:
+                span = f"from {widget.min:.10g} to {widget.max:.10g}"
+                raise ValueError(f"{name} is {value!r}. Give a {'whole ' * whole}number {span}.")

@@ -12,7 +12,7 @@ from .. import host
 from ..host.server import Job
 from . import receipts
 from .facts import Facts, Outcome, RunFacts
-from .receipts import Report
+from .receipts import NodeReport
 
 FORMAT = 1  # of the answer to programs. It rises only if a key changes its meaning or goes.
 _NEWS = "h3-packs.summary"  # the event that has a browser ask for its summaries again
@@ -26,7 +26,7 @@ _run: ContextVar[RunFacts | None] = ContextVar("run", default=None)
 class Pass(NamedTuple):
     """One sampling run that a node served. A node that served none has one for what it said instead."""
 
-    report: Report
+    report: NodeReport
     reused: bool  # the server still had its result from an earlier prompt
 
     def facts(self) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""What packs tell each other, in `model_options`. Each has its own copy of every class, so none tests for one.
-
-A declared callable takes keywords only, and ignores those that it does not know.
-"""
+"""What packs tell each other, in `model_options`. Each has its own copy of every class, so none tests for one."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from ..model.bounds import CallSize
+from ..model.schedule import Schedule
 
 # `model_options[PACKS_KEY]` maps a pack's name to what it declares. This key and the field "protocol" never change,
 # so that packs of any age can name each other. PROTOCOL rises when what they exchange changes incompatibly.
@@ -15,7 +15,7 @@ LAYERS_KEY = "h3_packs.layers.v1"  # of a run's `transformer_options`: a tuple o
 SAVINGS_KEY = "h3_packs.savings.v1"  # of the same: a tuple of `Saving`
 RECOVERED_KEY = "h3_packs.recovered.v1"  # of the same: a function that gives `Recovered`
 RECOVERY_KEY = "h3_packs.recovery.v1"  # of the wrappers that recover from running out of memory
-CHUNKED_CALL_KEY = "h3_attn_chunk.call"  # of the model's wrapper in which a pack chunks a call
+CHUNKED_CALL_KEY = "h3_packs.chunked_call.v1"  # of the model's wrapper in which a pack chunks a call
 
 
 STOCK = "stock"  # the `mode` of a model that runs as the host runs it
@@ -35,7 +35,7 @@ class Way(TypedDict):
     last_resort: bool  # it cuts another pack's code, which cannot be proved to give the same clip
 
 
-Ways = Callable[..., list[Way]]  # from `sizes`, a `Sizes`: all that a pack may take, the fastest first
+WayFinder = Callable[[Any], list[Way]]  # from a `Sizes`: all that a pack may take, the fastest first
 
 
 class Saving(TypedDict):
@@ -52,6 +52,20 @@ class Recovered(TypedDict):
     failures: int  # how often it ran out
 
 
+class CachedRun(NamedTuple):
+    """What a cache is asked about."""
+
+    rows: int
+    video_rows: int  # this and the next are without references
+    audio_rows: int
+    hidden: int
+    itemsize: int
+    latent_bytes: int
+    conditions: int
+    steps: int
+    schedule: Schedule | None  # where it is known
+
+
 class CacheMemory(TypedDict):
     kept_bytes: int  # the most in the store, for all conditions
     working_bytes: int  # on the device on top of a model call's peak, wherever the store is
@@ -64,31 +78,29 @@ class Declaration(TypedDict, total=False):
     protocol: int
     title: str  # of its node, for another pack's messages
     inputs: dict[str, Any]  # its node's settings, for whoever inspects a model
-    # The caches. `cache_memory` marks one. It takes `rows`, `target_rows`, `audio_rows`, `row_bytes`, `latent_bytes`,
-    # `steps` and `conditions`, and where it is known the `Schedule` as `run_schedule`.
-    cache_memory: Callable[..., CacheMemory]
+    # The caches. `cache_memory` marks one.
+    cache_memory: Callable[[CachedRun], CacheMemory]
     cache_place: str  # "auto", "model" or "cpu"
     cache_place_input: str  # the input of its node that sets the place
     # Low-memory execution.
     memory_mode: str
     chunk_tokens: int
-    ways_to_run: Callable[..., Ways]  # from `model` and `model_options`, before the model is loaded
+    ways_to_run: Callable[[Any, dict[str, Any]], WayFinder]  # from the model and its options, before it is loaded
     # The attention override. The workspace is one call's beyond q, k, v and the output: see `kernel_workspace`.
-    attention_workspace: Callable[..., int]
+    attention_workspace: Callable[[CallSize], int]
     attention_mode: str  # in words, for whoever inspects a model
     # The reserve.
-    reserve_bytes: Callable[..., int]  # a policy's, from `device`
+    reserve_bytes: Callable[[Any], int]  # a policy's, from the device
     memory_limit_bytes: int  # the most that a run may use, or 0. Its declarer applies the plan's reserve.
 
 
 class ChunkingOffer(TypedDict):
-    """What H3 Low VRAM's `chunking_offer` gives a pack that switches chunking on for one run."""
+    """What the `chunking_offer` of a node that chunks gives a pack that switches chunking on for one run."""
 
     declaration: Declaration
     run_wrapper: Callable[..., Any]  # an OUTER_SAMPLE wrapper
     whole_parts: Callable[[], list[str]]  # after the run: what could not be chunked
-    unproved: Callable[[], str]  # after the run: a sentence, if another pack's code was given the clip in parts
-    left_behind: Callable[[], str]  # after the run: a sentence, if loading the model again would save more
+    remarks: Callable[[], list[str]]  # after the run: sentences for the asker's summary
 
 
 class Plan(TypedDict):

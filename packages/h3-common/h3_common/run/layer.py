@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 from torch import Tensor
 
 from ..host import Options
+from ..model.rows import Rows
 
 
 class Call(TypedDict):
@@ -20,7 +21,19 @@ class Call(TypedDict):
 
 
 BlockArgs = dict[str, Any]  # the host's: "img" is the hidden state `[rows, hidden]`. Pass unknown keys on.
+# All that the host is known to give a block. Any other argument may hold something for each row.
+BLOCK_ARGUMENTS = frozenset({"img", "t_emb", "mod_segments", "rope_freqs", "transformer_options", "layout"})
+Segment = tuple[int, int, int | Tensor]  # of "mod_segments": start, stop, and the modulation's row, for all or for each
 Lesson = dict[str, Any]  # each value is JSON, or a small tensor, which comes back on the CPU
+
+
+def sigma_of(call: Call) -> float:
+    """It waits for the device."""
+    return float(call["timestep"].flatten()[0]) / 1000
+
+
+def rows_of(call: Call) -> Rows:
+    return Rows.of(call["latents"], call["net"].patch_size)
 
 
 def snapshot(*objects: Any) -> Callable[[], None]:

@@ -52,7 +52,7 @@ class PinnedOffload:
             self.pinned = False
 
 
-class _Kept(NamedTuple):
+class _Stored(NamedTuple):
     tensor: Tensor
     offload: PinnedOffload | None = None  # whose pages `tensor` is a view of
 
@@ -68,7 +68,7 @@ class Store:
 
     def __init__(self, place: Place) -> None:
         self._place = place
-        self._kept: dict[Hashable, _Kept] = {}
+        self._kept: dict[Hashable, _Stored] = {}
         self.peak_bytes = 0
         self.spilled = False  # whether anything went to host memory
 
@@ -85,7 +85,7 @@ class Store:
         """Keep `tensor`, which nobody may change afterwards."""
         if tensor.device.type == "cpu" or self._place != "cpu":
             self.drop(name)
-            self._kept[name] = _Kept(tensor)
+            self._kept[name] = _Stored(tensor)
         else:
             self._offload(name, tensor)
         self.peak_bytes = max(self.peak_bytes, sum(kept.tensor.nbytes for kept in self._kept.values()))
@@ -117,6 +117,6 @@ class Store:
         if offload is None or offload.device != tensor.device or not offload.holds(tensor.dtype, tensor.numel()):
             self.drop(name)
             offload = PinnedOffload(tensor.device, tensor.dtype, tensor.numel())
-        kept = self._kept[name] = _Kept(offload.pages[: tensor.numel()].view(tensor.shape), offload)
+        kept = self._kept[name] = _Stored(offload.pages[: tensor.numel()].view(tensor.shape), offload)
         offload.copy([kept.tensor], [tensor])
         offload.let_go(tensor)

@@ -10,7 +10,7 @@ from .. import host as codecs
 from .._common.host import layouts
 from .._common.memory.clip import CHANNELS
 from .._common.memory.sizes import kernel_in_force
-from .._common.model.kernels import FP32, kernel_workspace
+from .._common.model.bounds import FP32, CallSize, kernel_workspace
 from ..tuning import AUDIO_DECODER_CHANNELS
 from .lengths import frames_of
 
@@ -101,9 +101,8 @@ def _tiles(vae: Any, latent_frames: int, height: int, width: int) -> float:
     tile, together = tall * wide * pixel, min(columns, codecs.tiles_at_once(network))
     block, patches = network.decoder.transformer_blocks[0], latent_frames * tall * wide // network.vae_ratio**2
     rows = patches + 1 + network.decoder.num_register_tokens
-    call = {"heads": block.attn.heads, "queries": rows, "keys": rows, "head_dim": block.attn.dim_head}
-    workspace = kernel_workspace(kernel_in_force(vae.device), **call, itemsize=itemsize)
-    hidden = rows * block.attn.heads * block.attn.dim_head * itemsize
+    call = CallSize(block.attn.heads, rows, rows, block.attn.dim_head, itemsize)
+    hidden, workspace = call.query_bytes, kernel_workspace(kernel_in_force(vae.device), call)
     # The hidden state and its norm, with qkv and its rotation, or with the gated MLP, or on its way to pixels.
     feeding = 3 * hidden + 3 * rows * block.ff.w2.in_features * itemsize
     transformer = together * max(8 * hidden + max(2 * hidden, workspace), feeding, 2 * (hidden + tile * rows / patches))

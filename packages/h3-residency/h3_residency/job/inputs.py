@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from .. import host as codecs
-from .._common.host.patches import text_widths
 from .._common.memory.clip import Clip
 
 _VIDEO_CHANNELS = 24
@@ -40,15 +39,6 @@ def clip_of(net: Any, shapes: list[list[int]], conditioning: Any) -> Clip:
             "Connect the one that goes to the guider."
         ) from error
     return clip
-
-
-def require_text_width(model: Any, widths: set[int]) -> None:
-    taken = text_widths(model)
-    if taken and (wrong := widths - set(taken)):
-        raise ValueError(
-            f"conditioning has a width of {min(wrong)}, but this MiniMax H3 model takes a width of {taken[0]}: it "
-            "comes from another model's text encoder. Encode the prompt with H3's (Load CLIP, type minimax)."
-        )
 
 
 def require_h3_codecs(encoder: Any, vae: Any) -> None:

@@ -4,20 +4,16 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .._common.memory.clip import Clip
-from .._common.model.attention import attention_is_stock
+from .._common.model.attention import sparse_would_gain
 from .._common.node.advice import Advice
-from .._common.node.report import size
+from .._common.node.report import duration, size
 from .._common.run.gauge import Reading
 from .._common.run.layer import Call, Layer, Lesson
-from ..tuning import FEW_STEPS, SPARSE_FROM_ROWS, WORTH_SAYING
+from ..tuning import FEW_STEPS, WORTH_SAYING
 from .stages import WholeJob, text_rows_of
 
 # The seconds for each multiplication, in the last run of each kind, until ComfyUI restarts.
 _PACES: dict[Hashable, float] = {}
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{seconds:.{0 if seconds >= 10 else 2}f} s"
 
 
 class DiskAnswerWatch(Layer):
@@ -78,7 +74,7 @@ class Speed:
         sparse = Advice("H3 Strict Attention", "computes less", {"mode": "sparse"}, action="add")
         barred = sizes.eager or sizes.override or sizes.own_attention or sparse.node in wired_later
         few = demand.schedule is None or demand.steps <= FEW_STEPS
-        if sizes.rows >= SPARSE_FROM_ROWS and few and not barred and attention_is_stock(job.model):
+        if few and not barred and sparse_would_gain(job.model, sizes.rows):
             yield f"Attention is {share:.0%} of the work. For speed at {FEW_STEPS} steps or fewer, {sparse.give()}."
         if sizes.scores and not sizes.workspace:
             yield "ComfyUI's attention needs far less memory if you start it with --use-pytorch-cross-attention."

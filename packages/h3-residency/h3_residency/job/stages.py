@@ -14,11 +14,10 @@ from .._common.memory import footprint
 from .._common.memory.budget import Budget, Scenario
 from .._common.memory.card import Card
 from .._common.memory.clip import CHANNELS, Clip
-from .._common.memory.formats import Bounds
 from .._common.memory.plan import cause_of
 from .._common.memory.tuning import ALLOWANCE, SLACK
+from .._common.model.bounds import FUSED_KERNEL, ProjectionBound
 from .._common.model.detect import compute_dtype
-from .._common.model.kernels import FUSED_KERNEL
 from . import codec_memory
 from .codec_memory import PIXELS_A_LATENT, Load
 from .lengths import FPS, LENGTHS, frames_of, lasting, longest_sampled
@@ -167,9 +166,8 @@ class WholeJob:
 
     def _least_call_bytes(self) -> int:
         """What a model call holds for certain: in the leanest way, on the leanest host and kernels, with no margin."""
-        sizes = self.scenario.demand.sizes
-        lean = replace(sizes, eager=False, format=Bounds(sizes.itemsize), kernel=FUSED_KERNEL, workspace=None)
-        demand = replace(self.scenario.demand, sizes=replace(lean, bypassed=()))
+        sizes = replace(self.scenario.demand.sizes, eager=False, kernel=FUSED_KERNEL, workspace=None, bypassed=())
+        demand = replace(self.scenario.demand, sizes=replace(sizes, format=ProjectionBound(sizes.itemsize)))
         needed = footprint.lasting_bytes(demand.sized(self.scenario.clip))  # the rest that lasts, later hosts free
         return min(way["peak_bytes"] - way["lasting_bytes"] + needed for way in demand.ways_for(self.scenario.clip))
 

@@ -8,8 +8,7 @@ from typing import Any
 from .. import chunking
 from .._common.memory.budget import Scenario
 from .._common.memory.plan import cause_of
-from .._common.model.detect import require_h3
-from .._common.node.inputs import require_choice
+from .._common.model.detect import require_h3, require_h3_text
 from .._common.node.report import size
 from .._common.run.declarations import declared
 from ..host import default_device, has_foreign_run_wrapper
@@ -39,7 +38,6 @@ def plan(
     wiring: Wiring | None = None,
 ) -> Report:
     wiring = wiring or Wiring()
-    require_choice("strategy", strategy, STRATEGIES)
     if model is not None:
         require_h3(model, title)
     chunking.require_same_protocol()
@@ -53,7 +51,7 @@ def plan(
     if not missing:
         shapes = inputs.latent_shapes(model.model.diffusion_model, latent)
         clip = inputs.clip_of(model.model.diffusion_model, shapes, conditioning)
-        inputs.require_text_width(model, {text.shape[-1] for text, _ in conditioning})
+        require_h3_text(model, (text for text, _ in conditioning))
         conditions = [values for _, values in conditioning]
         try:
             scenario = Scenario.of(model, model.model_options, clip, conditions)
@@ -109,7 +107,7 @@ def _prediction(bare: WholeJob, strategy: str, wiring: Wiring) -> Report:
     return report | {"needed_reserve_gib": needed / GIB, "recommended_reserve_gib": recommended}
 
 
-def _conditions(predicted: Report) -> Iterator[gate.Condition]:
+def _conditions(predicted: Report) -> Iterator[gate.GateCondition]:
     fit = predicted["fit"]
     yield gate.condition("room_for_the_clip", fit["need_bytes"], fit["room_bytes"], fit["reason"])
     for stage in predicted["stages"]:

@@ -15,7 +15,7 @@ WITHOUT_DYNAMIC_VRAM = "The policy asks for Dynamic VRAM, which is off here. Sam
 _WORDS = {"free_vram": "free VRAM", "commit_headroom": "RAM or swap space that no program has claimed"}
 
 
-class Condition(TypedDict):
+class GateCondition(TypedDict):
     name: str
     required_bytes: int | None
     available_bytes: int | None
@@ -23,12 +23,12 @@ class Condition(TypedDict):
     reason: str | None
 
 
-def condition(name: str, required: int | None, available: int | None, reason: str | None = None) -> Condition:
+def condition(name: str, required: int | None, available: int | None, reason: str | None = None) -> GateCondition:
     passed = None if required is None or available is None else available >= required
-    return Condition(name=name, required_bytes=required, available_bytes=available, passed=passed, reason=reason)
+    return GateCondition(name=name, required_bytes=required, available_bytes=available, passed=passed, reason=reason)
 
 
-def present_state(policy: Policy, vram: "Memory", commit: "Memory") -> list[Condition]:
+def present_state(policy: Policy, vram: "Memory", commit: "Memory") -> list[GateCondition]:
     minimums = round(policy.minimum_current_headroom_mib * MIB), round(policy.minimum_commit_headroom_gib * GIB)
     return [
         condition(name, least, memory["free_bytes"], memory["reason"])
@@ -36,12 +36,12 @@ def present_state(policy: Policy, vram: "Memory", commit: "Memory") -> list[Cond
     ]
 
 
-def faults(conditions: list[Condition]) -> str:
+def faults(conditions: list[GateCondition]) -> str:
     """Those of the `present_state` that are not met, with their figures. Empty if all are."""
     return "; ".join(_fault(each) for each in conditions if not each["passed"])
 
 
-def _fault(failed: Condition) -> str:
+def _fault(failed: GateCondition) -> str:
     asked = f"the policy asks for {size(failed['required_bytes'] or 0)} of {_WORDS[failed['name']]}"
     if failed["available_bytes"] is None:
         return f"{asked}, but {brief(failed['reason'] or '')}"

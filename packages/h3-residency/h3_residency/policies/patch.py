@@ -36,7 +36,7 @@ def load_with_policy(load: Callable[[], Any], policy: Policy, reporter: Reporter
     return apply_policy(model, policy, reporter)
 
 
-def _reserve_bytes(policy: Policy, *, device: torch.device, **_: Any) -> int:
+def _reserve_bytes(policy: Policy, device: torch.device) -> int:
     return policy.reserve_bytes(telemetry.used_by_others(device) or 0)
 
 
@@ -58,7 +58,7 @@ def _in_force(policy: Policy, device: torch.device, model: Any) -> Iterator[list
         return
     if policy.clean_before_load:
         unload_others(device, model)
-    count = _reserve_bytes(policy, device=device)
+    count = _reserve_bytes(policy, device)
     account = list(_account(policy, count, device))
     with host.memory.reserved(count):
         yield account

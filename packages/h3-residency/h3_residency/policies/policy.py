@@ -38,8 +38,6 @@ class Policy:
 
     @classmethod
     def make(cls, mode: str, reserve_gib: float, epoch: int) -> "Policy":
-        if fault := _epoch_fault(epoch):
-            raise ValueError(f"{fault}.")
         return cls(mode, reserve_gib, epoch, maximum_reserved_gib=max(cls.maximum_reserved_gib, reserve_gib))
 
     @classmethod
@@ -90,8 +88,8 @@ class Policy:
         for name in _SWITCHES:
             if not isinstance(values[name], bool):
                 yield f"{name} must be true or false, not {values[name]!r}"
-        if fault := _epoch_fault(self.policy_epoch):
-            yield fault
+        if type(self.policy_epoch) is not int or not 0 <= self.policy_epoch <= LAST_EPOCH:
+            yield f"policy_epoch must be a whole number from 0 to {LAST_EPOCH}, not {self.policy_epoch!r}"
         if self.mode == FIXED and not wrong and self.fixed_total_reserved_gib > self.maximum_reserved_gib:
             yield (
                 f"fixed_total_reserved_gib ({self.fixed_total_reserved_gib:g}) is above "
@@ -104,9 +102,3 @@ class Policy:
 def _in_range(name: str, value: Any) -> bool:
     low, high = _RANGES[name]
     return type(value) in (int, float) and low <= value <= high
-
-
-def _epoch_fault(epoch: Any) -> str | None:
-    if type(epoch) is int and 0 <= epoch <= LAST_EPOCH:
-        return None
-    return f"policy_epoch must be a whole number from 0 to {LAST_EPOCH}, not {epoch!r}"

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from .. import tuning
 from .._common.host.out_of_memory import is_out_of_memory
+from .._common.model.bounds import CallSize
 from .._common.model.limits import Span
 from .._common.node.report import log
 from ..evidence.reference import SOUND, Errors, Reference, worst
 from ..evidence.watch import FellBack
-from .kernel import CallSize, Kernel
+from .kernel import Kernel
 
 
 @dataclass

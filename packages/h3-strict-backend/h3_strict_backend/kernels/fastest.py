@@ -6,20 +6,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._common.model.bounds import CallSize
 from .._common.model.rows import Rows
 from .._common.node.advice import Advice, rounded_up
+from .._common.node.report import duration
 from ..evidence.reference import Errors, stream_spans, worst
 from ..tuning import MAX_ERROR_STEP, TITLE
 from .backends import Unavailable
 from .contest import Contest, Measurement, Ranking
-from .kernel import CallSize, Kernel
+from .kernel import Kernel
 from .needs import Lack, Target, device_name
 
 FASTEST = "fastest"
 
 # The first contest for each device, type and head size. Later runs choose from its figures and time nothing, so the
 # noise in timings cannot make two segments differ, whichever nodes sample them.
-Rankings = dict[tuple[str, torch.dtype, int], Ranking]
+RankingsByDevice = dict[tuple[str, torch.dtype, int], Ranking]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +30,7 @@ class Fastest:
     unavailable: dict[str, Lack]  # the other backends
     max_error: float
     heads: int  # of a whole block
-    rankings: Rankings
+    rankings: RankingsByDevice
     target: Target  # as the node found it
 
     def workspace(self, size: CallSize) -> int:
@@ -68,7 +70,7 @@ class Fastest:
     def _lines(self, ranking: Ranking, best: Measurement, held: bool) -> Iterator[str]:
         whose = "An earlier run's trial" if held else "The trial"
         yield (
-            f"{whose} took {_time(ranking.seconds)} on {ranking.rows:,} of {ranking.of_rows:,} rows. Each backend's "
+            f"{whose} took {duration(ranking.seconds)} on {ranking.rows:,} of {ranking.of_rows:,} rows. Each backend's "
             f"time for one block, and its error (max_error is {self.max_error:g}):"
         )
         for found in sorted(ranking.measurements, key=lambda found: (bool(found.failure), found.seconds)):
@@ -76,7 +78,7 @@ class Fastest:
                 yield f"{found.mode}: passed over, as {found.failure}"
                 continue
             verdict = ", chosen" * (found is best) if found.within(self.max_error) else ", passed over: above max_error"
-            yield f"{found.mode}: {_time(found.seconds)}, {listed(found.errors)}{verdict}"
+            yield f"{found.mode}: {duration(found.seconds)}, {listed(found.errors)}{verdict}"
         for mode, lack in self.unavailable.items():
             yield f"{mode}: passed over, as {lack.constraint}"
 
@@ -96,10 +98,6 @@ class Fastest:
 
 def listed(errors: Errors) -> str:
     return ", ".join(f"{name} {error:.2g}" for name, error in errors.items())
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"
 
 
 def _key(target: Target) -> tuple[str, torch.dtype, int]:

@@ -3,43 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import tuning
 from .._common.model.attention_chunks import attend_in_chunks
-from .._common.model.kernels import kernel_workspace
+from .._common.model.bounds import CallSize, kernel_workspace
 from .._common.model.limits import TILE, addressable, padded
 from ..evidence.watch import KernelWatch
 from .backends import Backend
-
-
-class CallSize(NamedTuple):
-    """The fields are the keywords that the planner passes."""
-
-    heads: int
-    queries: int
-    keys: int
-    head_dim: int
-    itemsize: int
-    on_cpu: int = 0
-    score_room: int = 2**62
-
-    @classmethod
-    def of(cls, q: Tensor, k: Tensor) -> "CallSize":
-        """From `[1, heads, rows, head_dim]`."""
-        return cls(q.shape[1], q.shape[2], k.shape[2], q.shape[3], q.element_size(), int(q.device.type == "cpu"))
-
-    @property
-    def query_bytes(self) -> int:
-        """Those of the output too."""
-        return self.heads * self.queries * self.head_dim * self.itemsize
-
-    @property
-    def key_bytes(self) -> int:
-        return self.heads * self.keys * self.head_dim * self.itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +51,7 @@ class Kernel:
         if chunk.queries < self.backend.least_queries:
             chunk = chunk._replace(queries=self.backend.least_queries)
             extra += 2 * chunk.query_bytes
-        return kernel_workspace(self.backend.registered_as, **chunk._asdict()) + extra
+        return kernel_workspace(self.backend.registered_as, chunk) + extra
 
     def largest_chunk(self, size: CallSize) -> CallSize:
         """The most that the kernel gets in one call. It has no heads if even one is past the limit.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from .._common import host
 from .._common.model.attention import owner
 from .._common.model.schedule import Schedule
-from .._common.run.layer import BlockArgs, Call
+from .._common.run.layer import BlockArgs, Call, sigma_of
 from ..evidence.watch import AttentionWatch
 from ..override import Override, one_must_go, require_slot
 from ..records import RECORD_KEY, CallRecord
@@ -63,7 +63,7 @@ class Audit:
         if ours >= computed:
             return
         share = f"the attention of only {ours:,} of its {computed:,} rows" if ours else "none of its attention"
-        step, mode = self.schedule.step_of(float(call["timestep"].flatten()[0]) / 1000), self.override.mode
+        step, mode = self.schedule.step_of(sigma_of(call)), self.override.mode
         raise RuntimeError(
             f"In step {step + 1} of {self.schedule.steps}, block {index} sent {share} through {mode}: "
             f"{', and '.join(_suspects(call, index, args)) or 'another pack has patched or compiled it'}. "

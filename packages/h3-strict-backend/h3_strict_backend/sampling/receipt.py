@@ -16,12 +16,12 @@ from ..records import RunRecord
 from ..tuning import TITLE
 from . import sparse_words
 
-Settings = dict[str, str]  # All that decides the attention's arithmetic, and nothing of the clip, seed or prompt.
+Arithmetic = dict[str, str]  # All that decides the attention's arithmetic, and nothing of the clip, seed or prompt.
 
 REPLACES_PREFERRED = "This checkpoint or LoRA prefers its own attention kernel, and this node replaces it."
 
 
-def fingerprint(settings: Settings) -> str:
+def fingerprint(settings: Arithmetic) -> str:
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
 
@@ -30,8 +30,8 @@ class Receipt:
     override: Override
     record: RunRecord
     steps: int
-    settings: Settings
-    earlier: Sequence[Settings]  # of this node's finished runs, with the latest last
+    settings: Arithmetic
+    earlier: Sequence[Arithmetic]  # of this node's finished runs, with the latest last
     int8_at_risk: bool
     replaces_preferred: bool  # whether the checkpoint names an attention kernel, which any override turns off
 

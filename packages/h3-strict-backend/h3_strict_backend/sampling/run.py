@@ -12,20 +12,20 @@ from .._common import host
 from .._common.host import patches
 from .._common.model.attention import attention_of
 from .._common.model.limits import stock_addressable
-from .._common.model.rows import STREAMS, Rows
+from .._common.model.rows import STREAMS
 from .._common.node.report import Reporter
 from .._common.run.declarations import LAYERS_KEY, declared
-from .._common.run.layer import BlockArgs, Call, Layer, Lesson, snapshot
+from .._common.run.layer import BlockArgs, Call, Layer, Lesson, rows_of, sigma_of, snapshot
 from .._common.run.patch import Run
 from .._common.run.stages import Stage
-from ..kernels.fastest import Rankings
+from ..kernels.fastest import RankingsByDevice
 from ..override import Override, require_slot
 from ..records import NOT_SDPA, RECORD_KEY, CallRecord, RunRecord
 from ..sparse.call import SparseCall, SparseSettings
 from ..sparse.choice import dense_steps
 from . import checks, finite
 from .audit import Audit, stop_watching
-from .receipt import REPLACES_PREFERRED, Receipt, Settings
+from .receipt import REPLACES_PREFERRED, Arithmetic, Receipt
 
 
 @dataclass
@@ -33,8 +33,8 @@ class EarlierRuns:
     """All that the pack remembers until ComfyUI stops. It holds no tensor."""
 
     # By workflow and node id, because a node with a new input is executed afresh. The last run's come last.
-    settings: dict[tuple[int, str | None], list[Settings]] = field(default_factory=dict)
-    trials: Rankings = field(default_factory=dict)
+    settings: dict[tuple[int, str | None], list[Arithmetic]] = field(default_factory=dict)
+    trials: RankingsByDevice = field(default_factory=dict)
 
 
 @contextmanager
@@ -87,8 +87,7 @@ class Verifier(Layer):
 
     def before_call(self, call: Call) -> None:
         require_slot(self._override, call["options"])
-        rows = Rows.of(call["latents"], call["net"].patch_size)
-        record = call["options"][RECORD_KEY] = CallRecord(self.record, rows=rows)
+        record = call["options"][RECORD_KEY] = CallRecord(self.record, rows=rows_of(call))
         if self._override.sparse:
             record.sparse = self._sparse_call(call, self._override.sparse)
         for latent in call["latents"]:
@@ -155,7 +154,7 @@ class Verifier(Layer):
         return result
 
     def _sparse_call(self, call: Call, settings: SparseSettings) -> SparseCall:
-        schedule, sigma = self._schedule, float(call["timestep"].flatten()[0]) / 1000
+        schedule, sigma = self._schedule, sigma_of(call)
         # A sampler may call between two steps' sigmas. That call belongs to the step that it is in.
         begun = (step for step in range(schedule.steps) if sigma < schedule.sigmas[step] or schedule.is_at(step, sigma))
         step = max(begun, default=0)
@@ -232,9 +231,7 @@ def _is_read_inside(call: Call, index: int) -> bool:
 
 def _workflow() -> int:
     """Tells the running workflow from others by its nodes. A film's segments differ only in their nodes' values."""
-    server, running = host.server.prompt_server(), host.server.executing()
-    prompt = host.server.job(server, running[0]).prompt if server and running else {}
-    return hash(frozenset((node_id, node["class_type"]) for node_id, node in prompt.items()))
+    return hash(frozenset((node_id, node["class_type"]) for node_id, node in host.server.running_prompt().items()))
 
 
 def _mode(override: Override, record: RunRecord) -> str:
@@ -242,7 +239,7 @@ def _mode(override: Override, record: RunRecord) -> str:
     return override.mode if record.answers else record.backend or override.mode
 
 
-def _settings(override: Override, record: RunRecord, net: Any) -> Settings:
+def _settings(override: Override, record: RunRecord, net: Any) -> Arithmetic:
     attn = attention_of(net)
     settings = {
         "backend": _mode(override, record),

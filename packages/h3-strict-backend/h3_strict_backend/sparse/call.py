@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import tuning
-from .._common.run.layer import BlockArgs
+from .._common.run.layer import BLOCK_ARGUMENTS, BlockArgs
 from ..evidence.reference import Sample
 from .block import SparseBlock, checked_queries
 from .choice import Choice, Roughness, choose, pays
@@ -18,9 +18,6 @@ from .order import Order, permute_, pieces_of
 # Why attention stayed dense. The receipt has the words.
 SHORT, NO_ALLOWANCE, DENSE_START, NO_GAIN, TOO_ROUGH = "short", "no allowance", "start", "no gain", "too rough"
 UNKNOWN_ROWS, MASKED, IN_PARTS, IN_GROUPS = "unknown rows", "masked", "in parts", "in groups"
-
-# An argument of a block that is not among these may hold something for each row, so the rows then stay where they are.
-_KNOWN_ARGUMENTS = {"img", "t_emb", "mod_segments", "rope_freqs", "transformer_options", "layout"}
 
 
 @dataclass(frozen=True)
@@ -153,7 +150,7 @@ class SparseCall:
 
     def _may_move(self, args: BlockArgs) -> bool:
         given = {name for name, value in args.items() if value is not None}
-        usual = "rope_freqs" in given and given <= _KNOWN_ARGUMENTS
+        usual = "rope_freqs" in given and given <= BLOCK_ARGUMENTS
         return self.may_move and usual and not self._obstacle(len(args["img"]))
 
     def _plan(self, name: str) -> tuple[Choice | None, tuple[str, ...]]:

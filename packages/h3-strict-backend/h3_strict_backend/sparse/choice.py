@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from .. import tuning
+from .._common.model.attention import SPARSE_FROM_ROWS
 from .._common.model.schedule import Schedule
 
 Roughness = dict[str, float]  # of one block, for each form that passed its check there
@@ -47,7 +48,7 @@ def pays(cost: float, rows: int, sparse_pairs: float, idle_rows: int = 0) -> boo
     if cost > tuning.MOST_COST or not sparse_pairs:
         return False
     time = tuning.PAIR_TIME * (1 - sparse_pairs * (1 - cost)) + _fixed_share(tuning.CALL_ROWS + idle_rows, rows)
-    return time < 1 or rows < tuning.DEFAULT_SPARSE_FROM_ROWS
+    return time < 1 or rows < SPARSE_FROM_ROWS
 
 
 def dense_steps(schedule: Schedule, adds_noise: bool) -> int:
@@ -78,4 +79,4 @@ def _fixed_share(keys: int, rows: int) -> float:
     A clip below the default `sparse_from_rows` cannot earn it back. Whoever lowers that setting asks for sparse
     attention all the same, so there it is not counted.
     """
-    return keys / rows if rows >= tuning.DEFAULT_SPARSE_FROM_ROWS else 0.0
+    return keys / rows if rows >= SPARSE_FROM_ROWS else 0.0

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from .. import tuning
 from .._common.model.limits import Span
+from .._common.run.layer import Segment
 from ..evidence.reference import PICTURE, REFERENCE_VIDEO, SOUND
 from .sol import NEIGHBOURS, TILE
 
 Grid = tuple[int, int, int]  # a video's frames, lines and columns, in rows of the sequence
-Segment = tuple[int, int, int | Tensor]  # of the host's modulation: start, stop, and its row, for all or for each
 _CUBE = 4  # A tile is this many frames, lines and columns.
 
 

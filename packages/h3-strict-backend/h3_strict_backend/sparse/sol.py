@@ -13,11 +13,10 @@ from torch import Tensor
 
 from .. import tuning
 from .._common.model.attention_chunks import attend_in_chunks
-from .._common.model.kernels import FP32, kernel_workspace
+from .._common.model.bounds import FP32, SOL, CallSize, kernel_workspace
 from .._common.model.limits import Limit, padded
 from ..evidence.watch import FellBack, KernelWatch, Sign
 from ..kernels import needs
-from ..kernels.kernel import CallSize
 from ..kernels.needs import Lack, Target
 
 SPARSE = "sparse"
@@ -111,7 +110,7 @@ def _workspace(size: CallSize, copied: bool) -> int:
     part = size._replace(heads=_most_heads(size, copied), head_dim=HEAD_DIM)
     tensors = 4 if copied or size.head_dim < HEAD_DIM else int(part.heads < size.heads)  # of q, k, v and the output
     if not size.on_cpu:
-        return tensors * part.key_bytes + kernel_workspace("sol", **part._asdict())
+        return tensors * part.key_bytes + kernel_workspace(SOL, part)
     rows = padded(size.keys, TILE)  # The reference holds five matrices of scores, two masks, and fp32 copies.
     return tensors * part.key_bytes + part.heads * rows * ((rows + rows // TILE) * (5 * FP32 + 2) + 6 * HEAD_DIM * FP32)
 
