@@ -285,7 +285,7 @@ def test_only_a_value_that_decides_a_result_is_an_edit(ui):
     ui.open(saved("h3-cache"))
     edits = ui.page.evaluate(
         """async () => {
-            const {digest} = await import("/extensions/h3-packs/graph.js");
+            const {digest} = await import("/extensions/h3-packs-scripts/graph.js");
             const [node] = app.rootGraph.findNodesByType("SaveVideo"), found = [];
             for (const name of ["videopreview", "loras"]) {
                 const widget = node.addWidget("text", name, {on: true}, () => {});
@@ -427,7 +427,7 @@ def test_run_works_though_every_function_of_our_scripts_throws(pages):
         sabotaged.append(count)
         route.fulfill(body=script, content_type="text/javascript")
 
-    ui.page.route("**/extensions/h3-packs/*.js", sabotage)
+    ui.page.route("**/extensions/h3-packs-scripts/*.js", sabotage)
     try:
         ui.reload()
         assert sum(sabotaged) > 20
@@ -442,5 +442,5 @@ def test_run_works_though_every_function_of_our_scripts_throws(pages):
         ui.open(saved("h3-cache"))
         assert ui.run() == "success"
     finally:
-        ui.page.unroute("**/extensions/h3-packs/*.js")
+        ui.page.unroute("**/extensions/h3-packs-scripts/*.js")
         ui.page.evaluate("window.broken = false")

@@ -23,7 +23,7 @@ from h3_common.node.report import Reporter
 from h3_common.run.declarations import Saving
 from h3_common.run.layer import Layer
 from h3_common.run.patch import patch_model
-from h3_common.run.second_tries import SecondTries
+from h3_common.run.recovery import SecondTries
 from h3_common.run.stages import SavingRank, Stage
 from h3_kit import foreign, host, memory, prefetch, quantised, stack, weights
 from h3_kit.sampling import Job, Shape, blocks_run, sample, sample_counted

@@ -116,7 +116,7 @@ class Modelled(NamedTuple):
 
 
 def _trace_sparse(job: Job, ceiling: float, trace: Callable[..., gpu_time.Trace]) -> Modelled:
-    run = host.pack_module("h3-strict-backend", "sampling.run")
+    run = host.pack_module("h3-strict-backend", "run")
     with mock.patch.object(run, "Receipt", wraps=run.Receipt) as receipt:
         traced = trace(partial(_strict, ceiling=ceiling), job)
     answers = receipt.call_args.args[1].answers

@@ -9,8 +9,9 @@ from ._common.node.legacy import Original
 from ._common.node.report import Reporter
 from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, check_widgets, reporting_schema
 from .patch import apply_to_guider, apply_to_model, offer
-from .sampling.summary import describe
+from .run import LowMemory
 from .settings import AUTO, LEAST_TOKENS, MODES, MOST_TOKENS, NORMAL, ChunkSettings
+from .summary import describe
 from .tuning import DEFAULT_TOKENS
 
 StateSocket = io.Custom("H3_ATTENTION_CHUNK_STATE")
@@ -78,7 +79,7 @@ class H3PacksAttentionChunking(io.ComfyNode):
         check_widgets(cls, locals())
         reporter = Reporter.for_node(cls)
         settings = ChunkSettings(requested_memory_mode, chunk_tokens, memory_mode, reporter.title, on_guider=True)
-        return io.NodeOutput(*apply_to_guider(guider, settings, reporter))
+        return io.NodeOutput(*apply_to_guider(guider, LowMemory(settings, reporter)))
 
 
 class H3PacksLowVRAM(io.ComfyNode):
@@ -99,7 +100,7 @@ class H3PacksLowVRAM(io.ComfyNode):
     def execute(cls, model: Any, memory_mode: str = AUTO, chunk_tokens: int = DEFAULT_TOKENS) -> io.NodeOutput:
         check_widgets(cls, locals())
         settings = ChunkSettings(memory_mode, chunk_tokens)
-        return io.NodeOutput(*apply_to_model(model, settings, Reporter.for_node(cls)))
+        return io.NodeOutput(*apply_to_model(model, LowMemory(settings, Reporter.for_node(cls))))
 
 
 class H3PacksChunkReport(io.ComfyNode):

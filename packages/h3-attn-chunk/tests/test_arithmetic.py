@@ -13,8 +13,7 @@ from h3_attn_chunk.chunked.attention import answer, projected
 from h3_attn_chunk.chunked.queries import QueryChunks
 from h3_attn_chunk.planning.cuts import Grade, cut
 from h3_attn_chunk.planning.hindrances import Hindrance as H
-from h3_attn_chunk.planning.peak import peak_bytes
-from h3_attn_chunk.planning.ways import grades
+from h3_attn_chunk.planning.ways import grades, peak_bytes
 from h3_attn_chunk.settings import MODES, ChunkSettings
 from h3_attn_chunk.state import fresh
 from h3_common.memory.sizes import FUSED, Sizes

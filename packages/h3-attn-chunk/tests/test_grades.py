@@ -178,7 +178,7 @@ def test_code_that_keeps_state_is_left_whole_where_only_the_plans_margins_speak_
         model.add_object_patch("diffusion_model.blocks.0.mlp.forward", forward)
         return model
 
-    plans, scope, job = [], in_pack("sampling.scope"), replace(JOB, steps=2)
+    plans, scope, job = [], in_pack("patch"), replace(JOB, steps=2)
     plan_for, expected = scope.plan_for, sample(blending(narrow.clone()), job)
     monkeypatch.setattr(scope, "plan_for", lambda run: plans.append(plan_for(run)) or plans[-1])
     leave_room(2**32)

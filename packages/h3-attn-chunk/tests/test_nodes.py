@@ -12,8 +12,8 @@ from comfy.ldm.minimax import model as h3
 from comfy.ldm.modules import attention
 
 from h3_attn_chunk.chunked.queries import QueryChunks
-from h3_attn_chunk.sampling.summary import describe
 from h3_attn_chunk.state import fresh
+from h3_attn_chunk.summary import describe
 from h3_common.memory.sizes import Sizes
 from h3_common.model.attention import OVERRIDE_SLOT
 from h3_common.run.declarations import declared

@@ -8,7 +8,7 @@ from ._common.node.extension import Pack
 from ._common.node.legacy import Original
 from ._common.node.report import Reporter
 from ._common.node.schema import MORE, check_widgets, reporting_schema
-from .patch import PLACES, PROFILE_NAMES, apply_block_cache
+from .cache import PLACES, PROFILE_NAMES, apply_block_cache
 
 
 class H3PacksBlockCache(io.ComfyNode):

@@ -5,8 +5,8 @@ from h3_block_cache._common.caching.cache import usual_plan
 from h3_block_cache._common.model.rows import Rows
 from h3_block_cache._common.model.schedule import Schedule
 from h3_block_cache._common.run.storage import Store
+from h3_block_cache.cache import SpanResiduals
 from h3_block_cache.profiles import PROFILES, choose
-from h3_block_cache.residuals import SpanResiduals
 
 
 def part(steps, first=0, last=None):

@@ -10,8 +10,9 @@ import pytest
 import tomllib
 import torch
 
-from h3_cache.compare.verdict import PatchKind, Score, percent
-from h3_cache.compare.verdict import verdict as verdict_on
+from h3_cache.compare.comparison import Score
+from h3_cache.compare.report import PatchKind, percent
+from h3_cache.compare.report import verdict as verdict_on
 from h3_common.model.attention import OVERRIDE_SLOT
 from h3_common.run.declarations import PROTOCOL
 from h3_kit import ROOT, foreign, host, miniature, sampling, weights

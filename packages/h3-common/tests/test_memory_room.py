@@ -7,11 +7,10 @@ import pytest
 import torch
 from comfy.ldm.minimax import model as h3
 
-from h3_attn_chunk.host.blocks import takes_attention
-from h3_common.memory.budget import Scenario
-from h3_common.memory.clip import Clip
-from h3_common.memory.patches import demand_of
-from h3_common.memory.plan import plan_for
+from h3_attn_chunk.host.modules import takes_attention
+from h3_common.memory.demand import demand_of
+from h3_common.memory.plan import Scenario, plan_for
+from h3_common.memory.sizes import Clip
 from h3_common.model.bounds import SOL, CallSize, kernel_workspace
 from h3_common.model.limits import ANY_KERNEL, Limit
 from h3_common.node.report import Reporter

@@ -19,8 +19,7 @@ from ._common.run.gauge import Reading, gauge
 from ._common.run.patch import Run, patch_model
 from ._common.run.recovery import recovered, recovering
 from ._common.run.stages import Stage
-from .job.of_run import planned
-from .job.report import Report
+from .job.report import Report, planned
 from .job.speed import DiskAnswerWatch, Speed
 from .job.stages import SAMPLING, WholeJob
 from .job.summary import either, length, place, stages_of, summary, verdict

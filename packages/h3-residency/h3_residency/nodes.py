@@ -11,11 +11,9 @@ from ._common.node.legacy import Original
 from ._common.node.report import Reporter
 from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, check_widgets, reporting_schema
 from .fit import MOST_LIMIT_GIB, STOP, WHEN_TOO_LARGE, apply_fit
-from .planning.report import STRATEGIES, plan
-from .planning.summary import summary
-from .planning.wiring import Wiring
 from .policies.patch import apply_policy, load_with_policy
 from .policies.policy import LAST_EPOCH, REPORT_ONLY, Policy
+from .strategy import STRATEGIES, Wiring, plan, summary
 
 VramPolicy = io.Custom("H3_T8_VRAM_POLICY")
 

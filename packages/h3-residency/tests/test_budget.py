@@ -8,18 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from h3_residency._common.memory.budget import Scenario
 from h3_residency._common.memory.card import Card
-from h3_residency._common.memory.clip import Clip
 from h3_residency._common.memory.demand import DeclaredCache, Demand
 from h3_residency._common.memory.footprint import lasting_bytes, stock_way
-from h3_residency._common.memory.sizes import Sizes
+from h3_residency._common.memory.plan import Scenario
+from h3_residency._common.memory.sizes import Clip, Sizes
 from h3_residency._common.memory.tuning import SLACK
-from h3_residency.job import chart
+from h3_residency.job import summary
 from h3_residency.job.lengths import LENGTHS, lasting, longest_sampled
 from h3_residency.job.stages import SAMPLING, WholeJob
-from h3_residency.planning.report import STRATEGIES, under
 from h3_residency.policies.policy import GIB, MIB
+from h3_residency.strategy import STRATEGIES, under
 
 REAL = Demand(Sizes(0, 5376, 56, 128, 14336, itemsize=2))
 CLIP = Clip(37, 24 * 42, 414, text=100)  # 1344×768, 124 frames
@@ -231,6 +230,6 @@ def test_what_a_cache_holds_while_it_works_is_counted():
 
 @given(st.lists(st.integers(0, 100 * GIB), min_size=5, max_size=5).filter(any))
 def test_the_bar_has_one_length_and_hides_nothing(counts):
-    drawn = chart.bar(list(zip(("weights", "work", "cache", "others", "free"), counts, strict=True)))
-    assert len(drawn) == chart.BAR_CELLS
+    drawn = summary.bar(list(zip(("weights", "work", "cache", "others", "free"), counts, strict=True)))
+    assert len(drawn) == summary.BAR_CELLS
     assert [shade in drawn for shade in "█▓▒▚░"] == [count > 0 for count in counts]

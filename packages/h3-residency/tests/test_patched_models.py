@@ -10,7 +10,7 @@ import pytest
 import torch
 from comfy.weight_adapter.bypass import BypassForwardHook
 
-from h3_common.memory.patches import demand_of
+from h3_common.memory.demand import demand_of
 from h3_common.memory.plan import plan_for
 from h3_common.node.report import Reporter
 from h3_common.run.patch import patch_model
@@ -198,7 +198,7 @@ def test_every_pack_reads_one_plan_whatever_the_order(small, monkeypatch):
 @pytest.mark.parametrize("readable", [True, False])
 def test_a_plan_has_every_field_that_was_released(small, monkeypatch, readable):
     if not readable:
-        monkeypatch.setattr("h3_common.memory.budget.demand_of", None)
+        monkeypatch.setattr("h3_common.memory.plan.demand_of", None)
     model, plans = watched(small)
     sample(model, Job(steps=1, shape=Shape(1, 4, 4, 4)))
     figures = {f"{name}_bytes" for name in ("reserve", "peak", "need", "margin", "room", "free")}

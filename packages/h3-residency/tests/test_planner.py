@@ -20,11 +20,11 @@ from h3_common.node.report import size
 from h3_kit import foreign, host, memory, quantised, weights
 from h3_kit.bench.residency import TWELFTH, computing_in, in_mode, measured, plan, under_cap
 from h3_kit.sampling import Job, Shape, conditioning, drawn, keyframes, latent, references, sample
+from h3_residency import strategy as display
+from h3_residency import strategy as planner
 from h3_residency.job.inputs import clip_of, latent_shapes
 from h3_residency.job.lengths import LENGTHS, frames_of, lasting
-from h3_residency.planning import report as planner
-from h3_residency.planning import summary as display
-from h3_residency.planning.wiring import Wiring
+from h3_residency.strategy import Wiring
 
 GIB = 2**30
 JOB = Job(steps=1, shape=Shape(3, 15, 21, 30), conditions=references())

@@ -19,7 +19,7 @@ from comfy.ldm.modules import attention
 from comfy.model_patcher import ModelPatcher
 from comfy_extras.nodes_custom_sampler import DualModelGuider
 
-from h3_common.memory.patches import demand_of
+from h3_common.memory.demand import demand_of
 from h3_common.model.attention import SPARSE_FROM_ROWS
 from h3_kit import codecs, foreign, real_size, sampling
 from h3_kit.bench.real_plans import BLOCK_GIB, block_bytes
@@ -27,10 +27,9 @@ from h3_kit.bench.residency import applied, fitted, in_mode, plan, watched
 from h3_kit.real_size import GIB, card, reference, shape, start
 from h3_kit.sampling import Job, conditioning, latent
 from h3_kit.stack import wired
+from h3_residency import strategy as planner
 from h3_residency._common.host import memory as host_memory
-from h3_residency.planning import report as planner
-from h3_residency.planning.report import STRATEGIES
-from h3_residency.planning.wiring import Wiring
+from h3_residency.strategy import STRATEGIES, Wiring
 
 TEN_SECONDS = Job(shape=shape(1376, 768, 243))
 FIVE_SECONDS = Job(shape=shape(1344, 768, 124))

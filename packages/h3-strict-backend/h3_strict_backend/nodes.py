@@ -11,7 +11,7 @@ from ._common.node.legacy import Original
 from ._common.node.report import Reporter
 from ._common.node.schema import check_widgets, reporting_schema
 from .patch import MODES, REFERENCE_VIDEO_MODES, apply_strict
-from .sampling.run import EarlierRuns
+from .run import EarlierRuns
 
 DEFAULT_MODE = "pytorch"
 EARLIER_RUNS = EarlierRuns()

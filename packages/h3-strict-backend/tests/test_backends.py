@@ -16,9 +16,9 @@ from h3_common.run.declarations import declared
 from h3_kit import host, memory, weights
 from h3_kit.sampling import Shape, sample
 from h3_kit.survival import SHORT
-from h3_strict_backend.evidence.reference import Reference, worst
 from h3_strict_backend.kernels.backends import BACKENDS, Unavailable
 from h3_strict_backend.kernels.needs import Target
+from h3_strict_backend.reference import Reference, worst
 
 JOB = replace(SHORT, steps=2)
 PACKAGES = {"sage": "sageattention", "sage3": "sageattn3", "flash": "flash_attn", "xformers": "xformers"}

@@ -17,10 +17,10 @@ from h3_common.run.declarations import declared
 from h3_kit import host, memory, weights
 from h3_kit.sampling import Shape, drawn, references, sample
 from h3_kit.survival import SHORT
-from h3_strict_backend.evidence.reference import Reference, stream_spans
-from h3_strict_backend.kernels import contest
+from h3_strict_backend.kernels import fastest
 from h3_strict_backend.kernels.backends import BACKENDS
 from h3_strict_backend.kernels.kernel import Kernel
+from h3_strict_backend.reference import Reference, stream_spans
 
 JOB = replace(SHORT, steps=2)
 STAND_INS = ("sage", "flash", "xformers")
@@ -52,7 +52,7 @@ def race(kernels, pack, monkeypatch):
 
     kernels.spoil = spoil
     monkeypatch.setattr(
-        pack.kernels.contest, "time", type("Clock", (), {"perf_counter": staticmethod(lambda: Race.now)})
+        pack.kernels.fastest, "time", type("Clock", (), {"perf_counter": staticmethod(lambda: Race.now)})
     )
     for mode in set(pack.kernels.backends.BACKENDS) - set(STAND_INS):
         monkeypatch.delitem(pack.kernels.backends.BACKENDS, mode)
@@ -282,21 +282,21 @@ class TestItsCost:
             clock[0] += launch + pair * heads * q.shape[2] * k.shape[2]
             return q.new_zeros(1, q.shape[2], heads * 128)
 
-        monkeypatch.setattr(contest, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+        monkeypatch.setattr(fastest, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
         modes = "pytorch", "sub_quad", "split"
         candidates = [Kernel(replace(BACKENDS[mode], sign=None), kernel) for mode in modes]
         inputs = torch.randn(3, 1, 1, rows, 128).expand(-1, -1, 56, -1, -1).unbind()
-        found = contest.Contest(candidates, inputs, stream_spans(Rows(14_985, 414), rows, rows), 56).run(2.0)
+        found = fastest.Contest(candidates, inputs, stream_spans(Rows(14_985, 414), rows, rows), 56).run(2.0)
         assert (found.best(2.0).mode, found.rows) == ("pytorch", rows)
         assert all(set(measured.errors) == {"picture", "sound"} for measured in found.measurements)
         assert found.seconds <= 0.02 * 4 * 50 * 2 * (pair * 56 * rows**2)  # Attention is half of such a block's time.
 
     def test_on_some_of_the_queries_each_answer_is_held_to_its_own_reference(self, monkeypatch):
-        monkeypatch.setattr(contest.tuning, "FIRST_QUERIES", 64)
-        monkeypatch.setattr(contest.tuning, "CLOSE_FACTOR", 1.0)  # Only the winner is measured again.
+        monkeypatch.setattr(fastest.tuning, "FIRST_QUERIES", 64)
+        monkeypatch.setattr(fastest.tuning, "CLOSE_FACTOR", 1.0)  # Only the winner is measured again.
         candidates = [Kernel(BACKENDS[m], attention.get_attention_function(m)) for m in ("sub_quad", "split")]
         inputs = torch.randn(3, 1, 56, 300, 32).unbind()
-        found = contest.Contest(candidates, inputs, stream_spans(Rows(150, 50), 300, 300), 56).run(0.05)
+        found = fastest.Contest(candidates, inputs, stream_spans(Rows(150, 50), 300, 300), 56).run(0.05)
         exact = pytest.approx({"picture": 0, "sound": 0}, abs=1e-5)
         assert [measured.errors for measured in found.measurements] == [exact, exact]
 

@@ -12,8 +12,7 @@ from h3_common.model.bounds import CallSize
 from h3_common.model.limits import Limit, padded
 from h3_strict_backend.kernels.backends import BACKENDS
 from h3_strict_backend.kernels.kernel import Kernel
-from h3_strict_backend.override import Override
-from h3_strict_backend.records import RECORD_KEY, CallRecord
+from h3_strict_backend.override import RECORD_KEY, CallRecord, Override
 
 
 def views(rows, heads=56, head_dim=128, device="meta"):

@@ -22,9 +22,9 @@ from h3_kit import foreign, host, quantised, weights
 from h3_kit.layers import BeforeBlocks, BeforeCalls
 from h3_kit.sampling import Shape, blocks_run, drawn, sample
 from h3_kit.survival import SHORT, Survives
+from h3_strict_backend.override import RunRecord
 from h3_strict_backend.patch import apply_strict
-from h3_strict_backend.records import RunRecord
-from h3_strict_backend.sampling.run import EarlierRuns, int8_at_risk
+from h3_strict_backend.run import EarlierRuns, int8_at_risk
 
 JOB = replace(SHORT, steps=3)
 
@@ -483,7 +483,7 @@ class TestTheReceipt:
         assert "differs" not in shown[-1]
 
     def test_and_so_has_a_node_of_the_same_id_in_another_workflow(self, model, pack, shown, monkeypatch):
-        server, earlier = pack._common.host.server, pack.sampling.run.EarlierRuns()
+        server, earlier = pack._common.host.server, pack.run.EarlierRuns()
         monkeypatch.setattr(server, "executing", lambda: ("a prompt", "3"))
 
         def in_workflow(mode, sampler, seed):

@@ -316,18 +316,18 @@ def test_the_fingerprint_follows_the_setting_and_not_the_clip(small, shown):
 
 def test_no_timing_changes_the_clip_and_a_gpu_is_told_the_time_saved(small, shown, pack, monkeypatch):
     patched, job, clips = strict(small, max_sparse_error=1), replace(JOB, steps=2), []
-    monkeypatch.setattr(pack.sampling.receipt.Receipt, "_on_cpu", False)
+    monkeypatch.setattr(pack.receipt.Receipt, "_on_cpu", False)
     for sparse_seconds, first, second in [(2, "saved 4.0 s against", "flicker"), (7, "cost 6.0 s", "mode to fastest")]:
         trial_and_dense = [0, 1, 0, 5]
         clock = itertools.accumulate(2 * trial_and_dense + 2 * [0, sparse_seconds])
-        monkeypatch.setattr(pack.records, "time", SimpleNamespace(perf_counter=map(float, clock).__next__))
+        monkeypatch.setattr(pack.override, "time", SimpleNamespace(perf_counter=map(float, clock).__next__))
         clips.append(sample(patched, job))
         assert [first in shown[-1].splitlines()[0], second in shown[-1].splitlines()[1]] == [True, True]
     assert clips[0].equals(clips[1])
 
 
 def test_what_a_call_taught_can_be_kept_as_json_and_steers_later_steps_alike(small, shown, pack, monkeypatch):
-    verifier, lessons = pack.sampling.run.Verifier, []
+    verifier, lessons = pack.run.Verifier, []
     patched, after_call = strict(small, max_sparse_error=0.05), verifier.after_call
 
     def through_the_disk(self, call, output):
@@ -447,7 +447,7 @@ class TestBesideOthers:
 @pytest.mark.parametrize("heads", [4, 28])
 def test_the_declared_workspace_covers_a_call(pack, monkeypatch, heads):
     patched = strict(weights.random_model(weights.Widths(128, heads, 32, 192), 1), max_sparse_error=1)
-    block, peaks = pack.sparse.block.SparseBlock, []
+    block, peaks = pack.sparse.call.SparseBlock, []
     unmeasured = block.attend
 
     def measured(self, q, *rest):

@@ -14,9 +14,9 @@ from h3_common.model.bounds import CallSize
 from h3_common.model.schedule import Schedule
 from h3_kit import plain_sol
 from h3_strict_backend import tuning
-from h3_strict_backend.evidence.reference import PICTURE, REFERENCE_VIDEO, SOUND
+from h3_strict_backend.reference import PICTURE, REFERENCE_VIDEO, SOUND
 from h3_strict_backend.sparse import sol
-from h3_strict_backend.sparse.block import checked_queries
+from h3_strict_backend.sparse.call import checked_queries
 from h3_strict_backend.sparse.choice import choose, dense_steps, roughness
 from h3_strict_backend.sparse.order import Order, in_cubes, pieces_of
 from h3_strict_backend.sparse.sol import TILE

@@ -18,7 +18,7 @@ from h3_strict_backend.kernels.backends import BACKENDS
 from h3_strict_backend.kernels.kernel import Kernel
 from h3_strict_backend.kernels.needs import Target
 from h3_strict_backend.override import Override
-from h3_strict_backend.self_test import SelfTest
+from h3_strict_backend.patch import SelfTest
 
 UNAVAILABLE = "ck_int8 is unavailable in this ComfyUI runtime: "
 GPU = torch.device("cuda", 0)

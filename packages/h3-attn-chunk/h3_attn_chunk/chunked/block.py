@@ -2,18 +2,50 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._common.model.limits import Span, spans
-from .._common.run.layer import BlockArgs
+from .._common.run.layer import BlockArgs, Segment
+from ..host import adapters
+from ..host.modules import shadowed, without_hooks
+from ..ladder.obstacles import LentForward
 from ..ladder.parts import ATTENTION, MLP, PartSource
-from .attention import attend
-from .heads import FinishedHeads, OffloadedHeads
-from .lending import chunked_adapters
-from .modulation import Modulation
-from .setup import BlockSetup, LazyRows, assembled
+from ..planning.hindrances import Hindrance as H
+from .attention import BlockSetup, FinishedHeads, LazyRows, OffloadedHeads, assembled, attend
+
+
+class Modulation:
+    """The shift, scale and gate of half a block, by the host's own operations, for a chunk of rows from `start`."""
+
+    def __init__(self, segments: Sequence[Segment], shift: Tensor, scale: Tensor, gate: Tensor) -> None:
+        self._segments = segments
+        self._vectors = cache(lambda dtype: (shift.to(dtype), 1.0 + scale.to(dtype), gate.to(dtype)))
+
+    def modulate_(self, normed: Tensor, start: int) -> Tensor:
+        shift, factor, _ = self._vectors(normed.dtype)
+        for part, row in self._parts(start, len(normed)):
+            normed[part].mul_(factor[row]).add_(shift[row])
+        return normed
+
+    def add_gated_(self, x: Tensor, update: Tensor, start: int) -> None:
+        _, _, gate = self._vectors(x.dtype)
+        for part, row in self._parts(start, len(x)):
+            x[part].addcmul_(update[part], gate[row])
+
+    def _parts(self, start: int, count: int) -> Iterator[tuple[slice, int | Tensor]]:
+        for segment in self._segments:
+            low, high = max(segment[0], start), min(segment[1], start + count)
+            if low < high:
+                yield slice(low - start, high - start), narrow(segment, (low, high))[2]
+
+
+def narrow(segment: Segment, span: Span) -> Segment:
+    """The part of `segment` that is `span`."""
+    first, _, row = segment
+    return *span, row[span[0] - first : span[1] - first] if isinstance(row, Tensor) else row
 
 
 class Residual(NamedTuple):
@@ -95,3 +127,56 @@ class ChunkedBlock:
         x = self._x
         with source.hold(name, getattr(self._block, name), x) as norm:
             yield LazyRows(x, lambda span: modulation.modulate_(norm.call(x[span[0] : span[1]]), span[0]), norm.whole)
+
+
+def chunked_attention(setup: BlockSetup, attn: Any) -> AbstractContextManager[None]:
+    """For an attention module that is the host's own."""
+    return _lent(attn, partial(_attend, setup, attn))
+
+
+def chunked_mlp(setup: BlockSetup, mlp: Any) -> AbstractContextManager[None]:
+    return _lent(mlp, partial(_by_rows, setup, setup.parts(MLP), "mlp", mlp))
+
+
+@contextmanager
+def chunked_adapters(setup: BlockSetup, attn: Any) -> Iterator[None]:
+    """For another pack's attention. On all rows, a projection with a bypass adapter holds three times its output."""
+    with ExitStack() as lent:
+        for name, linear in attn.named_children():
+            if adapters.bypass_forwards(linear):
+                lent.enter_context(_lent(linear, partial(_by_rows, setup, setup.parts(ATTENTION), name, linear)))
+        yield
+
+
+def _lent(module: Any, chunked: Any) -> AbstractContextManager[None]:
+    """Another pack's code holds on to the modules, so it cannot be handed copies. They are lent a chunked forward."""
+    return shadowed(module, forward=LentForward(module.forward, chunked))
+
+
+def _by_rows(
+    setup: BlockSetup, source: PartSource, name: str, module: Any, forward: Any, *args: Any, **kwargs: Any
+) -> Any:
+    # A chunk of ours may come this way too, and is not to be cut again.
+    if len(args) != 1 or kwargs or args[0].ndim != 2 or len(args[0]) <= source.chunk_rows:
+        return forward(*args, **kwargs)
+    (x,) = args
+    # The module's hooks run around this call, so they must not run around each chunk too.
+    with shadowed(module, forward=forward, **without_hooks()), source.hold(name, module, x) as part:
+        chunks = spans(len(x), part.rows_at_once(x, setup.cuts(x).mlp_rows))
+        return assembled(chunks, (part.call(x[start:stop]) for start, stop in chunks))
+
+
+def _attend(setup: BlockSetup, attn: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1 or set(kwargs) != {"rope_freqs", "transformer_options"} or kwargs["rope_freqs"] is None:
+        return forward(*args, **kwargs)
+    setup.findings.hindrances |= H.THEIR_BLOCK
+    setup.state["streamed_blocks"] += 1
+    x, rope, options = args[0], kwargs["rope_freqs"], kwargs["transformer_options"]
+    finished = setup.finished_heads(x, attn)
+    try:
+        attend(setup, attn, LazyRows(x, lambda span: x[span[0] : span[1]]), rope, options, finished)
+        with setup.parts(ATTENTION).hold("out_proj", attn.out_proj, x, attn.heads * attn.head_dim) as out:
+            chunks = spans(len(x), out.rows_at_once(x, setup.cuts(x).edge_rows))
+            return assembled(chunks, map(out.call, finished.joined(chunks)))
+    finally:
+        finished.clear()

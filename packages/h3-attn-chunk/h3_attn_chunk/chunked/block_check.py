@@ -19,17 +19,16 @@ from .._common.model.attention import OVERRIDE_SLOT
 from .._common.model.fidelity import decibels
 from .._common.node.report import log
 from .._common.run.layer import BlockArgs, Segment
-from ..host import blocks
+from ..host import modules
 from ..host.modules import with_parts
 from ..ladder import sample_checks
-from ..ladder.findings import Findings
+from ..ladder.parts import Findings
 from ..planning.cuts import Grade
 from ..settings import LEAST_TOKENS, LOW
 from ..state import fresh
 from ..tuning import RESTATED_DB
-from .block import ChunkedBlock
-from .lending import chunked_attention
-from .setup import BlockSetup
+from .attention import BlockSetup
+from .block import ChunkedBlock, chunked_attention
 
 UPDATE = "Update h3-attn-chunk"
 _HIDDEN, _HEADS, _ROWS_A_SEGMENT, _SEGMENTS = 16, 3, 4, 5
@@ -70,14 +69,14 @@ def find_changes(setup: BlockSetup, real: Any, real_args: BlockArgs) -> HostDiff
         return found and f"the host's {name} {found}. {UPDATE}"
 
     return HostDifferences(
-        change("block", _has_foreign_class(real, "DiTBlock") or bool(blocks.replaced_helper()), _TinyBlock.block),
+        change("block", _has_foreign_class(real, "DiTBlock") or bool(modules.replaced_helper()), _TinyBlock.block),
         change("attention", _has_foreign_class(real.attn, "Attention") or spares_kernel, _TinyBlock.attention),
         change("MLP", _has_foreign_class(real.mlp, "MLP"), _TinyBlock.mlp),
     )
 
 
-def _has_foreign_class(module: Any, kind: blocks.Kind) -> bool:
-    return not blocks.is_a(module, kind) or replaced_on_class(module, "forward") is not None
+def _has_foreign_class(module: Any, kind: modules.Kind) -> bool:
+    return not modules.is_a(module, kind) or replaced_on_class(module, "forward") is not None
 
 
 class _TinyBlock:
@@ -86,9 +85,9 @@ class _TinyBlock:
     def __init__(self, setup: BlockSetup, real: Any, real_args: BlockArgs, like: Tensor) -> None:
         rng, t_emb = torch.Generator().manual_seed(0), real_args["t_emb"]
         self._setup = setup
-        tiny = blocks.tiny_block(_HIDDEN, _HEADS, setup.sizes.head_dim, t_emb.shape[-1], rng)
+        tiny = modules.tiny_block(_HIDDEN, _HEADS, setup.sizes.head_dim, t_emb.shape[-1], rng)
         tiny.to(like.device, like.dtype)
-        self._block = blocks.with_tiny_weights(real, tiny)
+        self._block = modules.with_tiny_weights(real, tiny)
         picked, self._segments = _few_rows(real_args["mod_segments"], like.device)
         self._x = torch.randn(len(picked), _HIDDEN, generator=rng).to(like)
         self._t_emb = torch.randn(t_emb.shape, generator=rng).to(like)
@@ -115,7 +114,7 @@ class _TinyBlock:
             attn=with_parts(self._block.attn, forward=lambda x, **_: x.roll(1, 0)),
             mlp=torch.nn.Tanh(),
         )
-        given = {"attention": lambda x, **_: x.flip(0)} if blocks.takes_attention() else {}
+        given = {"attention": lambda x, **_: x.flip(0)} if modules.takes_attention() else {}
         return self._compare(block, {}) or self._compare(block, given)
 
     def _compare(self, block: Any, given: dict[str, Any]) -> str | None:

@@ -17,8 +17,8 @@ from ..host.modules import RowWise, is_class_method, with_parts
 from ..ladder import obstacles
 from ..ladder.parts import EMBEDDING, FINAL_LAYER, PartSource
 from ..planning.hindrances import Hindrance as H
-from .modulation import narrow
-from .setup import BlockSetup
+from .attention import BlockSetup
+from .block import narrow
 
 _HEADS = ("video_out", "audio_out")
 

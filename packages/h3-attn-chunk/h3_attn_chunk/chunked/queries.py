@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.model.attention_chunks import attend_in_chunks
-from .._common.model.limits import ANY_KERNEL
-from ..host.kernels import OwnOverride
+from .._common.model.limits import ANY_KERNEL, attend_in_chunks
+from ..host.modules import OwnOverride
 from ..state import ChunkState, count_call
 
 

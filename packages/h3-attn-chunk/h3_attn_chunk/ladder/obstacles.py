@@ -14,7 +14,7 @@ from .._common.host import layouts
 from .._common.host.patches import replaced_on_class
 from .._common.model.attention import owner
 from .._common.run.layer import BLOCK_ARGUMENTS
-from ..host import adapters, blocks, modules, slicing, weights
+from ..host import adapters, modules, slicing, weights
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class LentForward:
         return self.chunked(self.hidden, *args, **kwargs)
 
 
-def of_kind(module: Any, kind: blocks.Kind) -> str | None:
+def of_kind(module: Any, kind: modules.Kind) -> str | None:
     """Why `module` is not the host's unchanged module of that kind."""
-    return _alteration(module) if blocks.is_a(module, kind) else _unknown(module)
+    return _alteration(module) if modules.is_a(module, kind) else _unknown(module)
 
 
 def of_weighted(module: Any) -> str | None:
@@ -46,9 +46,9 @@ def of_weighted(module: Any) -> str | None:
 def of_block(block: Any, args: Mapping[str, Any]) -> str | None:
     if obstacle := of_kind(block, "DiTBlock"):
         return obstacle
-    if helper := blocks.replaced_helper():
+    if helper := modules.replaced_helper():
         return f"has a part of its forward replaced by {owner(helper)}"
-    known = BLOCK_ARGUMENTS | {"attention"} if "attention" in args and blocks.takes_attention() else BLOCK_ARGUMENTS
+    known = BLOCK_ARGUMENTS | {"attention"} if "attention" in args and modules.takes_attention() else BLOCK_ARGUMENTS
     if unknown := sorted(name for name, value in args.items() if value is not None and name not in known):
         return f"is given an argument that we do not know, {unknown[0]}"
     return None

@@ -10,7 +10,7 @@ from .._common.host.layouts import W4A8, kitchen_is_eager, layout_name
 from .._common.host.model import uncompiled
 from .._common.memory.sizes import Sizes
 from .._common.model.attention import owner
-from ..host import adapters, kernels, modules, slicing, weights
+from ..host import adapters, modules, slicing, weights
 
 
 class Hindrance(Flag):
@@ -85,8 +85,8 @@ def foreseen(model: Any, model_options: dict[str, Any]) -> Hindrance:
     others = [each.adapter for each in bypassing if each.rank is None]
     found = _those_that_apply(
         {
-            H.THEIR_OVERRIDE: kernels.their_override(
-                model_options["transformer_options"], kernels.is_declared(model_options)
+            H.THEIR_OVERRIDE: modules.their_override(
+                model_options["transformer_options"], modules.is_declared(model_options)
             ),
             H.THEIR_KERNEL: replaced_attention(),
             H.WHOLE_ENDS: patches.foreign_methods(model, "_forward"),

@@ -1,22 +1,32 @@
 """The runs of one comparison."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._common import host
 from .._common.model.attention import OVERRIDE_SLOT
+from .._common.model.detect import require_h3, require_h3_text
 from .._common.model.fidelity import decibels
 from .._common.node.report import Reporter
-from . import kept_clips
+from . import clips
+from .clips import ClipRequest, SampledClip, sample_clip, streams_of
 from .host import progress_bar
-from .inputs import check_inputs
-from .sampled_clip import ClipRequest, SampledClip, sample_clip
-from .verdict import Score
+
+
+class Score(NamedTuple):
+    """What the verdict needs of one run."""
+
+    steps: int
+    seconds: float
+    decibels: Sequence[float]  # against the stock run, for each stream
+    finite: Sequence[bool]  # for each stream. It has none if it ran out of memory.
+    work: float = 0.0  # evaluations
+    peak_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -51,12 +61,12 @@ def compare(
         return sample_clip(model, request, schedule, reporter, lambda: progress.update(1), may_not_fit)
 
     def of_stock(schedule: Tensor, make: Callable[[], SampledClip]) -> SampledClip:
-        recipe = kept_clips.recipe(stock, request, schedule)
-        if clip := kept_clips.recall(stock, recipe):
+        recipe = clips.recipe(stock, request, schedule)
+        if clip := clips.recall(stock, recipe):
             progress.update(clip.steps)
         else:
             clip = make()
-            kept_clips.keep(stock, recipe, clip)
+            clips.keep(stock, recipe, clip)
         return clip
 
     # Dynamic VRAM loads weights during the first step, which must not count against the run that comes first.
@@ -82,3 +92,44 @@ def _share_of_cost(stock: SampledClip, patched: SampledClip, other_attention: bo
 
 def _attention(model: Any) -> tuple[Any, bool]:
     return model.model_options["transformer_options"].get(OVERRIDE_SLOT), host.patches.has_sparse_node(model)
+
+
+def check_inputs(title: str, stock: Any, patched: Any, request: ClipRequest, sigmas: Any, fewer_steps: Any) -> None:
+    """Names an input that is wrong, before anything is sampled."""
+
+    def require(name: str, value: Any, is_right: bool, wanted: str) -> None:
+        if not is_right:
+            found = "nothing" if value is None else type(value).__name__
+            raise TypeError(f"{title}: {name} needs {wanted}, but got {found}.")
+
+    net = require_h3(stock, f"{title}: stock_model")
+    require_h3(patched, f"{title}: patched_model")
+    is_noise = hasattr(request.noise, "generate_noise") and hasattr(request.noise, "seed")
+    require("noise", request.noise, is_noise, "a NOISE, as RandomNoise makes")
+    require("sampler", request.sampler, hasattr(request.sampler, "sample"), "a SAMPLER, as KSamplerSelect makes")
+    require("sigmas", sigmas, isinstance(sigmas, Tensor) and sigmas.ndim == 1, "SIGMAS, as BasicScheduler makes")
+    require("fewer_steps", fewer_steps, isinstance(fewer_steps, bool), "true or false")
+    if len(sigmas) < 2:
+        raise ValueError(f"{title} needs at least one step, but sigmas holds none. Check the scheduler.")
+    if not _is_latent_of(net, request.latent):
+        raise ValueError(
+            f"{title}: latent_image needs an H3 latent for this model. For video, EmptyMiniMaxH3LatentAV makes one."
+        )
+    if request.cfg != 1 and request.negative is None:
+        raise ValueError(f"cfg is {request.cfg}, which needs a negative conditioning. Connect one, or set cfg to 1.")
+    for name, given in ("positive", request.positive), ("negative", request.negative):
+        if name == "positive" or given is not None:
+            require(name, given, _is_conditioning(given), "a CONDITIONING, as MiniMaxH3ImageToVideo makes")
+            require_h3_text(stock, (text for text, _ in given), f"{title}: {name}")
+
+
+def _is_latent_of(net: Any, latent: Any) -> bool:
+    samples = latent.get("samples") if isinstance(latent, dict) else None
+    return hasattr(samples, "is_nested") and len(streams_of(samples)) == (2 if net.audio_latents_dim else 1)
+
+
+def _is_conditioning(value: Any) -> bool:
+    def is_entry(entry: Any) -> bool:
+        return isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[0], Tensor)
+
+    return isinstance(value, list | tuple) and len(value) > 0 and all(map(is_entry, value))

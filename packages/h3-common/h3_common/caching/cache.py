@@ -23,8 +23,7 @@ from ..node.advice import Advice
 from ..node.facts import Facts
 from ..node.report import Reporter, size
 from ..run.declarations import CachedRun, CacheMemory, Declaration, Saving
-from ..run.patch import Run, patch_model
-from ..run.plan import current_plan
+from ..run.patch import Run, current_plan, patch_model
 from ..run.random_state import StartingPoint
 from ..run.recovery import recovered, recovering
 from ..run.stages import SavingRank, Stage

@@ -7,7 +7,7 @@ from typing import Any
 from .. import host
 from ..host.patches import extra_models
 from ..model.bounds import UNLIMITED
-from .clip import Clip
+from .sizes import Clip
 
 
 @dataclass(frozen=True)

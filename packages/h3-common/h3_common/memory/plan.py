@@ -1,18 +1,172 @@
-"""The one plan of a run, which each pack's `auto` reads."""
+"""The one plan of a run. Every `auto` of every pack is decided here, together: numbers in, verdict out."""
 
-from dataclasses import replace
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from ..host.patches import second_models
 from ..host.sampling import is_sampler
 from ..node.report import log, size
-from ..run.declarations import PLAN_KEY, Plan
-from ..run.patch import Run
-from ..run.plan import current_plan, identity
+from ..run.declarations import PLAN_KEY, Plan, Way, declared
+from ..run.patch import Run, current_plan, identity
 from . import tuning
-from .budget import Budget, Scenario
-from .clip import Clip
+from .card import Card
+from .demand import Demand, demand_of
 from .footprint import stock_way
-from .sizes import Sizes
+from .sizes import Clip, Sizes
+
+MIB = 2**20
+
+
+class Budget(NamedTuple):
+    """The device at the peak of a run, in bytes."""
+
+    way: Way
+    reserve: int = 0  # in force, of the memory that the run may use
+    activations: int = 0
+    sampler: int = 0
+    cache: int = 0  # the part that lies on the device
+    cache_offloaded: int = 0
+    need: int = 0  # all that must be there besides resident weights
+    margin: int = 0  # the part of that which is no predicted tensor
+    room: int = 0  # what is there for it
+    resident: int = 0
+    ram_need: int = 0  # what the run offloads to the system's RAM
+    ram_room: int = 0
+    optional_cache: int = 0  # the part of `cache` that is there only because there is room, and so is not in `need`
+
+    @property
+    def fits(self) -> bool:
+        return self.need <= self.room and self.ram_need <= self.ram_room
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """One clip on one card: which way it runs, where its cache lies, what is reserved, and whether it fits."""
+
+    card: Card
+    demand: Demand
+    clip: Clip
+    reserve: int = 0  # a policy's
+    adjusts: bool = False  # whether the reserve is raised to what the run needs, where the room is too small for that
+    reserves_need_up_to: int = 0  # for a policy that will be made for this clip, and reserves its need in any case
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        model_options: dict[str, Any],
+        clip: Clip,
+        conditions: Sequence[Mapping[str, Any]] = (),
+        others: Sequence[Any] = (),
+    ) -> "Scenario":
+        """From the model as it is patched, what our packs declare, and the device now. `others` are loaded with it."""
+        packs = declared(model_options).values()
+        limits = [pack["memory_limit_bytes"] for pack in packs if "memory_limit_bytes" in pack]
+        reserves = [pack["reserve_bytes"](model.load_device) for pack in packs if "reserve_bytes" in pack]
+        card = Card.for_sampling(model, others).within(min(filter(None, limits), default=0))
+        demand = demand_of(model, model_options)
+        uncounted = ["a hook LoRA on the conditioning"] * any(each.get("hooks") is not None for each in conditions)
+        uncounted += ["the work of the guider's second model"] * bool(others)
+        demand = replace(demand, conditions=max(1, len(conditions)), uncounted=(*demand.uncounted, *uncounted))
+        return cls(card, demand, clip, max(reserves, default=0), adjusts=bool(limits))
+
+    def budget(self) -> Budget:
+        """Of the fastest way that fits, or else of the one that needs least."""
+        budgets = self.budgets()
+        on_device = [budget for budget in budgets if budget.need <= budget.room]
+        if not on_device:
+            return min(budgets, key=lambda budget: budget.need)
+        fitting = [budget for budget in on_device if budget.fits] or on_device  # then no way mends the RAM
+
+        def cost(budget: Budget) -> tuple[bool, bool, float]:
+            """The same clip goes before a faster one."""
+            return budget.way["last_resort"], self.moves_a_lora(budget), self._seconds(budget, fitting[0])
+
+        return min(fitting, key=cost)
+
+    def first_try(self, budget: Budget) -> Budget:
+        """What a run starts with. Another pack's code may save memory itself, so it is cut only once memory runs out.
+
+        Under a limit nothing would fail, so there it is cut from the start. In the system's RAM a shortage may end
+        the process, so there only the plan's allowance and margin are risked.
+        """
+        if not budget.way["last_resort"] or self.card.limit:
+            return budget
+        whole = [each for each in self.budgets() if not each.way["last_resort"] and each.ram_need <= each.ram_room]
+        leanest, s = min(whole, key=lambda each: each.need, default=budget), self.demand.sized(self.clip)
+        # However lean an override is, it is given all of q, k and v, and returns as much as one of them.
+        certain = leanest.way["lasting_bytes"] + 4 * s.rows * s.inner * s.itemsize * bool(s.override)
+        call = leanest.way["peak_bytes"] if self.card.shared else certain
+        return leanest if leanest.need - leanest.margin - leanest.activations + call <= leanest.room else budget
+
+    def moves_a_lora(self, budget: Budget) -> bool:
+        """Whether a raised reserve sends weights to RAM, for which the host merges a LoRA with another rounding."""
+        card = self.card
+        raised = budget.reserve > max(self.reserve, card.own_reserve) or bool(card.withheld and not card.dynamic)
+        return raised and self.demand.merging_bytes > 0 and budget.resident < card.weights
+
+    def budgets(self) -> list[Budget]:
+        """One for each way, the fewest cuts first."""
+        return [self._budget(way) for way in self.demand.ways_for(self.clip)]
+
+    def _seconds(self, budget: Budget, least_cut: Budget) -> float:
+        """A model call on a fast card. Weights arrive while earlier blocks compute, so the slower of the two counts.
+
+        More cuts than those of `least_cut` pay only where the weights that they keep on the card are late otherwise.
+        """
+        card, way = self.card, budget.way
+        computing = 2 * card.blocks * self.demand.sized(self.clip).multiplications / tuning.OPERATIONS_A_SECOND
+        moved = card.weights - budget.resident
+        from_disk = max(0, moved - card.free_ram) if card.dynamic else 0  # otherwise all weights are in RAM already
+        moving = moved / tuning.BUS_BYTES_A_SECOND + from_disk / tuning.DISK_BYTES_A_SECOND
+        more_traffic = max(0, way["extra_bytes"] - least_cut.way["extra_bytes"]) / tuning.DEVICE_BYTES_A_SECOND
+        cutting = 0 if budget is least_cut else card.blocks * (tuning.CUTTING_SECONDS + more_traffic)
+        return max(computing, moving) + cutting
+
+    def _budget(self, way: Way) -> Budget:
+        card, demand, clip = self.card, self.demand, self.clip
+        activations, sampler = demand.activation_bytes(clip, way), demand.sampler_bytes(clip)
+        memory, place = demand.cache_memory(clip), demand.cache_place
+        kept = memory["kept_bytes"]
+        bound = memory["working_bytes"] + (kept if card.shared or place == "model" else 0)
+        # Dynamic VRAM merges a LoRA during a model call. Otherwise the host does it as it loads, or leaves room for it.
+        calling = activations + demand.merging_bytes * (card.dynamic or demand.merges_at_each_use)
+        # The loading and the refining of the text are over before a cache keeps anything.
+        working = sampler + max(
+            demand.loading_bytes, demand.patch_bytes + max(calling + bound, demand.refining_bytes(clip))
+        )
+        # The room for passing weights counts even when all are in: reserving the need may be what pushes some out.
+        margin = demand.margin_bytes(clip) + card.passing_room + (0 if demand.sizes.on_cpu else tuning.SLACK)
+        need = working + margin
+
+        wanted, called = min(card.available, math.ceil(need / MIB) * MIB), demand.called(clip)
+        reserve = max(self.reserve, card.own_reserve, min(wanted, self.reserves_need_up_to))
+        stay_put = card.offloads and not card.dynamic  # under Dynamic VRAM weights give way unasked
+        if self.adjusts and stay_put and need > card.available - card.loads(called, reserve):
+            reserve = max(reserve, wanted)
+        room, resident = card.available - card.loads(called, reserve), card.resident(called, reserve, working)
+
+        offloaded = 0 if card.shared or place == "model" else kept
+        if place == "auto" and need + offloaded + reserve <= card.available - resident:
+            offloaded = 0  # it pushes out no weight, and leaves the reserve free
+        on_device = memory["working_bytes"] + kept - offloaded
+        return Budget(
+            way=way,
+            reserve=reserve,
+            activations=activations,
+            sampler=sampler,
+            cache=on_device,
+            cache_offloaded=offloaded,
+            need=need,
+            margin=margin,
+            room=room,
+            resident=resident,
+            ram_need=offloaded + way["host_bytes"] + demand.ram_latents * demand.latent_bytes(clip),
+            ram_room=card.free_ram,
+            optional_cache=on_device - bound,
+        )
 
 
 def plan_for(run: Run) -> Plan:

@@ -10,7 +10,7 @@ from .. import host
 # It rises with each release that changes the scripts or their routes, because the newest of the installed packs serves
 # them for all.
 VERSION = 1
-_SCRIPTS = "h3-packs"
+_SCRIPTS = "h3-packs-scripts"  # no pack, and no clone of all, has this name for its folder
 
 
 class Shared(TypedDict):

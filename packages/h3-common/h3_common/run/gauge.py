@@ -9,8 +9,7 @@ import torch
 
 from .. import host
 from .declarations import Plan
-from .patch import Run
-from .plan import identity, plan_in
+from .patch import Run, identity, plan_in
 
 
 @dataclass

@@ -13,13 +13,15 @@ from ..model.schedule import Schedule
 from ..node.report import Reporter
 from ..node.summaries import one_pass
 from . import loop
-from .declarations import PACKS_KEY, PROTOCOL, SAVINGS_KEY, Declaration, Saving, declared
+from .declarations import PACKS_KEY, PLAN_KEY, PROTOCOL, SAVINGS_KEY, Declaration, Plan, Saving, declared
 from .layer import Layer
 from .stages import Stage
-from .superseded import supersede_earlier_nodes
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack  # in `typing` only from Python 3.11
+
+# In `model_options`, by pack: for each of its nodes on the model, a function that tells the node that it was ignored.
+_NODES_KEY = f"{PACKS_KEY}.nodes"
 
 
 @dataclass
@@ -114,3 +116,42 @@ def _scoped(
         # What packs keep in a run's options refers back to them, and such a cycle would hold the run's tensors.
         own["transformer_options"].clear()
         own.clear()
+
+
+@dataclass(frozen=True)
+class TellIgnored:
+    """An OUTER_SAMPLE wrapper. It waits for a run, because the earlier node may also feed another sampler."""
+
+    earlier: tuple[Callable[[str], None], ...]
+    later_title: str
+
+    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        for show_ignored in self.earlier:
+            show_ignored(self.later_title)
+        return executor(*args, **kwargs)
+
+
+def supersede_earlier_nodes(model_options: dict[str, Any], pack: str, reporter: Reporter) -> None:
+    """Of two nodes of `pack` on one model only the later applies. The earlier one says so, in each run."""
+    nodes = model_options.setdefault(_NODES_KEY, {})
+    earlier = nodes.get(pack, ())
+    nodes[pack] = (*earlier, reporter.show_ignored)
+    if earlier:
+        reporter.warn(f"This model already has a node of {pack}: only this later one applies.")
+        options = model_options.setdefault("transformer_options", {})
+        host.options.add_wrapper(options, "outer_sample", f"{_NODES_KEY}.{pack}", TellIgnored(earlier, reporter.title))
+
+
+def current_plan(run: Run) -> Plan | None:
+    """None if no pack on the model plans. Ask once the sampler has started: its scope may be inside this one."""
+    return plan_in(run.guider.model_options, identity(run))
+
+
+def plan_in(model_options: dict[str, Any], made_for: str) -> Plan | None:
+    plan: Plan | None = model_options.get(PLAN_KEY)
+    # A sampler may start a run of its own, on another latent, with the options of the run that it is in.
+    return plan if plan is not None and plan["made_for"] == made_for else None
+
+
+def identity(run: Run) -> str:
+    return repr(([tuple(shape) for shape in run.latent_shapes], run.schedule.sigmas))

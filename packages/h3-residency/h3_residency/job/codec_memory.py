@@ -8,8 +8,7 @@ import torch
 
 from .. import host as codecs
 from .._common.host import layouts
-from .._common.memory.clip import CHANNELS
-from .._common.memory.sizes import kernel_in_force
+from .._common.memory.sizes import CHANNELS, kernel_in_force
 from .._common.model.bounds import FP32, CallSize, kernel_workspace
 from ..tuning import AUDIO_DECODER_CHANNELS
 from .lengths import frames_of

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import host as codecs
-from .._common.memory.clip import Clip
+from .._common.memory.sizes import Clip
 
 _VIDEO_CHANNELS = 24
 

@@ -4,8 +4,8 @@ from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from functools import cache, partial
 
-from .._common.memory.budget import Budget, Scenario
-from .._common.memory.clip import CHANNELS, Clip
+from .._common.memory.plan import Budget, Scenario
+from .._common.memory.sizes import CHANNELS, Clip
 
 # The host's latent nodes snap a length to 17k + 5 frames, which is 5k + 2 latent frames, and stop at 3600.
 LENGTHS = range(5, 3600, 17)

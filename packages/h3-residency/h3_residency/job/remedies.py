@@ -12,8 +12,7 @@ import torch
 from .. import chunking
 from .._common import host
 from .._common.memory.card import Card
-from .._common.memory.demand import DeclaredCache
-from .._common.memory.patches import demand_of
+from .._common.memory.demand import DeclaredCache, demand_of
 from .._common.model.attention import owner
 from .._common.model.detect import compute_dtype
 from .._common.node.advice import Advice, rounded_up

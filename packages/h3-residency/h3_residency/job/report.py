@@ -5,10 +5,12 @@ It is the larger part of `report_json`, whose format is public: fields may be ad
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from .. import chunking
+from .. import chunking, host
+from .._common.memory.plan import adopt, cause_of, do_without, scenario_of
 from .._common.node.report import size
+from .._common.run.patch import Run, current_plan, identity
 from .lengths import longest_sampled
 from .remedies import Remedies
 from .speed import Speed
@@ -27,6 +29,8 @@ _FIT = (
     *("need_bytes", "unchunked_need_bytes", "weights_bytes", "resident_weights_bytes"),
     *("cache_on_device_bytes", "cache_offloaded_bytes"),
 )
+
+_KEY = "h3_residency.planned"  # of a run's own options
 
 
 def no_report(reason: str) -> Report:
@@ -130,3 +134,35 @@ def _notes(job: WholeJob) -> Iterator[str]:
                 f"memory: it needs {size(stage.peak_bytes)}."
             )
     yield from (f"Not counted: {entry}." for entry in job.scenario.demand.uncounted)
+
+
+class Planned(NamedTuple):
+    made_for: str
+    job: WholeJob | None  # None if the model cannot be read
+    report: Report
+
+
+def planned(run: Run) -> Planned:
+    """The job of a run and its report. The outermost node makes both, and the others inherit them.
+
+    Call it on entering the scope, as the weights and the reserves that come later change what a plan reads.
+    """
+    known: Planned | None = run.model_options.get(_KEY)
+    if known is None or known.made_for != identity(run):
+        known = run.model_options[_KEY] = Planned(identity(run), *_job_and_report(run))
+    return known
+
+
+def _job_and_report(run: Run) -> tuple[WholeJob | None, Report]:
+    conditions = [condition for listed in run.guider.conds.values() for condition in listed]
+    try:
+        in_parts = host.may_sample_in_parts(run.model, run.guider, run.sampler)
+        job = WholeJob(scenario_of(run), run.model, run.model_options, run.latent_shapes[0], conditions)
+        job = replace(job.only(SAMPLING), may_be_split=in_parts)
+        report = report_on(job)
+        if current_plan(run) is None:
+            adopt(run, job.scenario, job.budget)
+    except Exception as error:  # noqa: BLE001  (other packs can change anything that a plan reads)
+        do_without(run, error)
+        return None, no_report(f"the model cannot be read ({cause_of(error)})")
+    return job, report

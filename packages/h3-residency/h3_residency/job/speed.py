@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from .._common.memory.clip import Clip
+from .._common.memory.sizes import Clip
 from .._common.model.attention import sparse_would_gain
 from .._common.node.advice import Advice
 from .._common.node.report import duration, size

@@ -11,10 +11,9 @@ from .. import host as codecs
 from .. import tuning
 from .._common import host
 from .._common.memory import footprint
-from .._common.memory.budget import Budget, Scenario
 from .._common.memory.card import Card
-from .._common.memory.clip import CHANNELS, Clip
-from .._common.memory.plan import cause_of
+from .._common.memory.plan import Budget, Scenario, cause_of
+from .._common.memory.sizes import CHANNELS, Clip
 from .._common.memory.tuning import ALLOWANCE, SLACK
 from .._common.model.bounds import FUSED_KERNEL, ProjectionBound
 from .._common.model.detect import compute_dtype

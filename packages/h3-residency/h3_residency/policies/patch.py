@@ -13,7 +13,7 @@ from .._common.node.facts import Facts
 from .._common.node.report import Reporter, size
 from .._common.run.patch import Run, patch_model
 from ..host import default_device, unload_others
-from ..job.of_run import planned
+from ..job.report import planned
 from ..job.summary import brief, summary, verdict
 from . import gate, telemetry
 from .policy import EXTERNAL, REPORT_ONLY, Policy

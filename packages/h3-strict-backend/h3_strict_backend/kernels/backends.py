@@ -7,7 +7,7 @@ from typing import Any
 from .. import tuning
 from .._common import host
 from .._common.model.limits import SAGE3_SCORES, Limit
-from ..evidence.watch import Sign
+from ..watch import Sign
 from . import needs
 from .needs import Lack, Need, Target
 

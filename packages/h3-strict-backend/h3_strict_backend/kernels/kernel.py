@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import tuning
-from .._common.model.attention_chunks import attend_in_chunks
 from .._common.model.bounds import CallSize, kernel_workspace
-from .._common.model.limits import TILE, addressable, padded
-from ..evidence.watch import KernelWatch
+from .._common.model.limits import TILE, addressable, attend_in_chunks, padded
+from ..watch import KernelWatch
 from .backends import Backend
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import tuning
 from .._common.model.limits import Span
 from .._common.run.layer import Segment
-from ..evidence.reference import PICTURE, REFERENCE_VIDEO, SOUND
+from ..reference import PICTURE, REFERENCE_VIDEO, SOUND
 from .sol import NEIGHBOURS, TILE
 
 Grid = tuple[int, int, int]  # a video's frames, lines and columns, in rows of the sequence

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from .. import tuning
-from .._common.model.attention_chunks import attend_in_chunks
 from .._common.model.bounds import FP32, SOL, CallSize, kernel_workspace
-from .._common.model.limits import Limit, padded
-from ..evidence.watch import FellBack, KernelWatch, Sign
+from .._common.model.limits import Limit, attend_in_chunks, padded
 from ..kernels import needs
 from ..kernels.needs import Lack, Target
+from ..watch import FellBack, KernelWatch, Sign
 
 SPARSE = "sparse"
 TILE = 64  # The kernel calls these blocks. Here that word is taken by the model's.

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import tuning
-from .._common.model.limits import Span, even_spans, within_reach
-from .._common.model.rows import Rows
+from . import tuning
+from ._common.model.limits import Span, even_spans, within_reach
+from ._common.model.rows import Rows
 from .watch import SDPA
 
 PICTURE, REFERENCE_VIDEO, SOUND = "picture", "reference", "sound"

@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
-from .._common.host.attention import replaced_attention
-from .._common.host.model import uncompiled
-from .._common.host.patches import modules_held
-from .._common.model.attention import owner
-from .._common.run.layer import BlockArgs, Call, Layer
-from ..chunked import block_check, lending
-from ..chunked.block import ChunkedBlock
-from ..chunked.setup import BlockSetup
-from ..host import blocks
-from ..ladder import obstacles
-from ..planning.hindrances import Hindrance as H
+from ._common.host.attention import replaced_attention
+from ._common.host.model import uncompiled
+from ._common.host.patches import modules_held
+from ._common.model.attention import owner
+from ._common.run.layer import BlockArgs, Call, Layer
+from .chunked import block_check
+from .chunked.attention import BlockSetup
+from .chunked.block import ChunkedBlock, chunked_adapters, chunked_attention, chunked_mlp
+from .host import modules
+from .ladder import obstacles
+from .planning.hindrances import Hindrance as H
 from .run import ChunkedRun
 
 
@@ -46,12 +46,12 @@ class _LendingLayer(Layer):
         setup, lent = self._run.setup(index, len(args["img"])), call["options"][self._key]
         for block in found if args["rope_freqs"] is not None else ():
             changes = self._host_changes(setup, block, args)
-            chunked = lending.chunked_adapters if _attends_whole(setup, block, changes) else lending.chunked_attention
+            chunked = chunked_adapters if _attends_whole(setup, block, changes) else chunked_attention
             lent.enter_context(chunked(setup, block.attn))
             if changes.mlp:
                 setup.findings.hindrances |= H.WHOLE_BLOCK
             else:
-                lent.enter_context(lending.chunked_mlp(setup, block.mlp))
+                lent.enter_context(chunked_mlp(setup, block.mlp))
 
     def _host_changes(self, setup: BlockSetup, block: Any, args: BlockArgs) -> block_check.HostDifferences:
         known, kind = self._run.host_changes, (block_check.kind_of(block, args["img"]), setup.grade.cuts_theirs)
@@ -76,8 +76,8 @@ class ReplacementLayer(_LendingLayer):
             return
         if index not in self._held or self._held[index][0] is not replacement:
             held = modules_held([replacement], self._model)
-            self._held[index] = replacement, [block for module in held for block in blocks.blocks_in(module)]
-        own = blocks.blocks_in(call["net"].blocks[index])
+            self._held[index] = replacement, [block for module in held for block in modules.blocks_in(module)]
+        own = modules.blocks_in(call["net"].blocks[index])
         self._lend(call, list(dict.fromkeys([*own, *self._held[index][1]])), index, args)
 
 
@@ -92,7 +92,7 @@ class InnermostLayer(_LendingLayer):
         block = uncompiled(call["net"].blocks[index])
         if (output := self._computed(self._run.setup(index, len(args["img"])), block, args)) is not None:
             return {"img": output}
-        found = blocks.blocks_in(block)
+        found = modules.blocks_in(block)
         self._run.findings.hindrances |= H.NONE if found else H.WHOLE_BLOCK
         self._lend(call, found, index, args)
         return None

@@ -1,10 +1,13 @@
-"""Sample once, and record what it cost and where it went."""
+"""One clip of a comparison: sample it, record what it cost and where it went, and keep it if it is stock's."""
 
+import copy
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import tuning
@@ -13,6 +16,7 @@ from .._common.host.out_of_memory import is_out_of_memory
 from .._common.node.report import Reporter
 from .._common.run.gauge import gauge
 from .._common.run.patch import Run, patch_model
+from ..resume.digest import digest
 from .host import make_guider, sample
 
 PACK = "h3-cache compare"
@@ -104,3 +108,51 @@ def sample_clip(
     if clip.samples is None:
         out_of_memory.return_freed_memory()
     return clip
+
+
+_MOST_CLIPS = 4  # of one model, in RAM: the full run, and the last few with fewer steps
+
+# The stock model's clips are kept, so that trying another setting of a patch samples only what is new. Each has what
+# decides it, and the longest unused come first. They go when ComfyUI drops the model.
+_kept: weakref.WeakKeyDictionary[Any, list[tuple[Any, SampledClip]]] = weakref.WeakKeyDictionary()
+
+
+def recipe(model: Any, request: ClipRequest, sigmas: Tensor) -> Any:
+    """Equal for two runs of `model` only if all that they are given is equal."""
+    noise, sampler = request.noise, request.sampler
+    weights = model.patches_uuid.int, model.weight_wrapper_patches, model.injections
+    patches = weights, model.object_patches, model.model_options, model.wrappers, model.callbacks
+    sampling = noise.generate_noise(request.latent), noise.seed, type(sampler), getattr(sampler, "__dict__", sampler)
+    return _mark([patches, sampling, sigmas, request.latent, request.positive, request.negative, request.cfg])
+
+
+def recall(model: Any, recipe: Any) -> SampledClip | None:
+    clips = _kept.get(model, [])
+    for index, (made_from, clip) in enumerate(clips):
+        if made_from == recipe:
+            clips.append(clips.pop(index))
+            return replace(copy.deepcopy(clip), reused=True)  # a copy, because later nodes may write to its latent
+    return None
+
+
+def keep(model: Any, recipe: Any, clip: SampledClip) -> None:
+    if clip.samples is not None:  # one that ran out of memory may fit the next time
+        _kept[model] = [*_kept.get(model, []), (recipe, copy.deepcopy(clip))][-_MOST_CLIPS:]
+
+
+def _mark(value: Any) -> Any:
+    """Plain values and tensors count by their content, and other objects by their identity. None is kept alive."""
+    if value is None or isinstance(value, str | bytes | int | float | torch.dtype | torch.device):
+        return value
+    if isinstance(value, dict):
+        return {key: _mark(inner) for key, inner in value.items()}, list(value)
+    if isinstance(value, list | tuple):
+        return [_mark(inner) for inner in value]
+    if getattr(value, "is_nested", False):
+        return _mark(streams_of(value))
+    if type(value) is Tensor:
+        return digest(value)
+    try:
+        return id(value), weakref.ref(value)
+    except TypeError:
+        return object()  # which equals no other, so the clip is sampled again

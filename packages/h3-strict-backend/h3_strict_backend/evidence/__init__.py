@@ -1,1 +1,0 @@
-"""What shows which kernel ran, and how right its answer was."""

@@ -1,1 +1,0 @@
-"""One sampling run under verification, and its receipt."""
