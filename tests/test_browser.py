@@ -16,6 +16,7 @@ from h3_kit.workflows.usual import Graph
 FIXTURES = Path(__file__).parent / "fixtures"
 HELP = {path.stem: path for pack in PACKS for path in sorted(pack.glob("*/web/docs/*.md"))}
 LAYOUTS = sorted(FIXTURES.glob("layouts/*.json"))
+BY_THEIR_CARDS = ("h3-cache", "stack-speed-lora")  # one of a pack, and one of the clone. The list is slow to draw.
 LEAST_ZOOM = 0.7  # in a window 1366 pixels wide. Below 0.57 the front end stops drawing the nodes' text.
 NARROWEST_PANEL = 235  # pixels, of the help's text
 expect.set_options(timeout=30_000)
@@ -104,9 +105,13 @@ def test_the_address_of_serve_opens_the_cache_on_the_miniature(visited):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_opens_from_the_template_list_and_can_be_read_after_a_run(ui, name):
+def test_an_example_is_listed_and_opens_and_can_be_read_after_a_run(comfyui, ui, name):
     saved = json.loads(EXAMPLES[name].read_bytes())
-    ui.open_template(name)
+    assert any(name in listed for listed in comfyui.request("/workflow_templates").json().values())
+    if name in BY_THEIR_CARDS:
+        ui.open_template(name)
+    else:
+        ui.open(saved)
     assert ui.missing_nodes() == []
     assert set(ours(ui.prompt())) == {entry["type"] for entry in saved["nodes"] if "H3Packs" in entry["type"]}
     assert ui.page.evaluate("app.canvas.ds.scale") >= LEAST_ZOOM

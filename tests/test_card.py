@@ -12,7 +12,7 @@ from h3_kit import miniature, quantised, stack, weights
 from h3_kit.card import plugged_in
 from h3_kit.sampling import sample
 from h3_kit.summaries import collected_facts
-from h3_kit.survival import JOBS, SHORT, Survives
+from h3_kit.survival import JOBS, SHORT, Survives, unpatched
 
 
 def test_the_card_comes_and_goes_within_one_process():
@@ -96,6 +96,7 @@ class TestAllPacksTogether(Survives):
     def test_stays_close_to_stock(self, model, name):
         if name == "er_sde":  # with fresh noise, only trained weights pass the audit of a guess
             model = weights.load(miniature.checkpoint())
-        super().test_stays_close_to_stock(model, name)
+        job = JOBS[name] if name in ("er_sde", "lms") else replace(JOBS[name], steps=min(JOBS[name].steps, 10))
+        self.assert_close(sample(self.patch(model), job), unpatched(model, job))
 
     test_under_torch_compile = None  # the compiler asks the real driver

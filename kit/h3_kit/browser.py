@@ -34,7 +34,7 @@ _SETTINGS = {
     "Comfy.Graph.CanvasInfo": False,
     "Comfy.VueNodes.Enabled": False,
     "Comfy.Workflow.Persist": False,
-    "LiteGraph.Canvas.MaximumFps": 15,  # every frame is drawn by the CPU
+    "LiteGraph.Canvas.MaximumFps": 5,  # every frame is drawn by the CPU
 }
 WINDOW: ViewportSize = {"width": 1366, "height": 768}  # a small laptop's, on which everything must still be readable
 _LISTEN = """() => {
@@ -161,7 +161,7 @@ class FrontEnd:
     def settle(self) -> None:
         """Wait until each node of ours has spoken in the last run, and each chart and video has been drawn."""
         self.await_summaries()
-        self.page.wait_for_function(_SETTLED, polling=100)
+        self.page.wait_for_function(_SETTLED, polling=25)
         self.page.evaluate(_TWO_FRAMES)
 
     def insert_after(self, node_type: str, added_type: str) -> None:
@@ -234,11 +234,11 @@ class FrontEnd:
             self.page.get_by_test_id("queue-button").click()
         if not queued.value.ok or queued.value.json()["node_errors"]:
             return queued.value.text()
-        self.page.wait_for_function("window.started", polling=50)
+        self.page.wait_for_function("window.started", polling=25)
         return None
 
     def ending(self) -> str:
-        return self.page.wait_for_function("window.ending", polling=200).json_value()
+        return self.page.wait_for_function("window.ending", polling=25).json_value()
 
     def summary(self, node_type: str, index: int = 0) -> Locator:
         """The box on a node of that type, brought into view. They count in the order of their ids."""

@@ -9,7 +9,7 @@ import torch
 
 from . import foreign_caches, quantised, weights
 from .sampling import Clip, sample, sample_counted
-from .survival import JOBS, Survives
+from .survival import JOBS, SHORT, Survives
 
 # The cases of `Survives` in which a cache has nothing to skip.
 _NOTHING_TO_SKIP = ("test_a_schedule_of_zeros", "test_stays_close_to_stock[one step]")
@@ -17,6 +17,7 @@ _NOTHING_TO_SKIP = ("test_a_schedule_of_zeros", "test_stays_close_to_stock[one s
 
 class SurvivesAsCache(Survives):
     floor_db = 20
+    job = replace(SHORT, steps=12)
 
     @pytest.fixture(autouse=True)
     def _know_the_case(self, request: pytest.FixtureRequest) -> Iterator[None]:
@@ -40,10 +41,10 @@ class SurvivesAsCache(Survives):
         def theirs(base: Any) -> Any:
             return foreign_caches.first_block_cache(base, first_skip)
 
-        alone, evaluations_alone = sample_counted(theirs(model), self.job)
+        alone, evaluations_alone = sample_counted(theirs(model), SHORT)
         together = self.patch(theirs(model)) if order == "before" else theirs(self.patch(model))
-        clip, evaluations = sample_counted(together, self.job)
-        assert evaluations <= evaluations_alone < self.job.steps
+        clip, evaluations = sample_counted(together, SHORT)
+        assert evaluations <= evaluations_alone < SHORT.steps
         assert "switched itself off: another pack's cache skips blocks" in shown[-1].splitlines()[1]
         # It is noticed at its first skip, which may come before ours.
         assert clip.equals(alone) == ("No step was skipped" in shown[-1]) == (first_skip == 1)

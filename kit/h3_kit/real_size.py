@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -92,7 +93,7 @@ def start(patched: Any, job: Job, make_guider: Any = sampling.guider) -> None:
     chosen = make_guider(patched.clone(), job)
     wrappers = chosen.model_options["transformer_options"].setdefault("wrappers", {}).setdefault("outer_sample", {})
     wrappers[f"{PACKS_KEY}.h3-kit no run"] = [_no_run]  # under another key it would pass for another pack's
-    sampling.sample_guider(chosen, job)
+    sampling.sample_guider(chosen, replace(job, add_noise=False))  # a real clip's noise takes long to draw
 
 
 def _no_run(executor: Any, noise: Any, *_: Any, **__: Any) -> Any:

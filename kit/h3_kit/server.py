@@ -92,7 +92,7 @@ class Server:
             while f"go to: {self.url}".encode() not in self.log.read_bytes()[earlier:]:
                 if self.process.poll() is not None or time.monotonic() > deadline:
                     raise self.stopped("before it was ready")
-                time.sleep(0.2)
+                time.sleep(0.05)
         except BaseException:
             self.kill()
             raise

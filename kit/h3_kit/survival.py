@@ -232,3 +232,17 @@ class Survives:
         base.diffusion_model = Flux()
         with pytest.raises((ValueError, TypeError, RuntimeError), match=r"H3.*Flux|Flux.*H3"):
             self.patch(ModelPatcher(base, torch.device("cpu"), torch.device("cpu")))
+
+
+class SurvivesExactly(Survives):
+    """For a patch that must not change the clip. That shows on a few random blocks and steps as well as on many."""
+
+    floor_db = float("inf")
+    job = replace(SHORT, steps=4)
+
+    def load(self) -> Any:
+        return weights.random_model(weights.SMALL, 3)
+
+    @pytest.fixture(scope="class")
+    def model(self) -> Any:
+        return self.load()

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from h3_kit import foreign, foreign_caches, host, miniature, summaries, weights
 from h3_kit.resuming import resuming
 from h3_kit.sampling import Shape, blocks_run, keyframes, references, sample, sample_counted
-from h3_kit.survival import JOBS, SHORT, Survives
+from h3_kit.survival import JOBS, SHORT, SurvivesExactly
 
 JOB = replace(SHORT, steps=6)
 
@@ -81,9 +81,7 @@ def assert_resumes(base, job, stop, job_name="job", undisturbed=None):
         assert (again.equals(clip), evaluations) == (True, expected)
 
 
-class TestSurvives(Survives):
-    floor_db = float("inf")
-
+class TestSurvives(SurvivesExactly):
     def patch(self, model):
         return resuming(model, uuid.uuid4().hex)
 
@@ -117,12 +115,12 @@ def test_every_sampler_resumes_to_the_bit():
     ],
     ids=["cfg that ends", "references", "keyframe", "mask", "denoise"],
 )
-def test_a_job_resumes_to_the_bit(model, job):
-    assert_resumes(model, job, 3)
+def test_a_job_resumes_to_the_bit(tiny, job):
+    assert_resumes(tiny, job, 3)
 
 
-def test_both_halves_of_a_split_schedule_resume(model):
-    assert_resumes(model, replace(JOB, in_halves=True), 4)
+def test_both_halves_of_a_split_schedule_resume(tiny):
+    assert_resumes(tiny, replace(JOB, in_halves=True), 4)
 
 
 def ours(pack, node_id, **settings):

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import math
 from contextlib import suppress
 from dataclasses import replace
 from itertools import permutations
@@ -21,7 +20,7 @@ from h3_common.host.memory import aimdo_headroom
 from h3_kit import host, miniature, weights
 from h3_kit.bench.residency import applied, dynamic_vram_headroom, fitted, in_mode
 from h3_kit.sampling import Job, Shape, sample
-from h3_kit.survival import Survives
+from h3_kit.survival import SurvivesExactly
 from h3_residency.policies.policy import EXTERNAL, FIXED, REPORT_ONLY, Policy
 
 GIB, AIMDO_DEFAULT = 2**30, 2**28
@@ -42,10 +41,7 @@ def during(model, read=reserve):
     return seen[-1]
 
 
-class TestSurvives(Survives):
-    floor_db = math.inf
-    job = replace(Survives.job, steps=4)
-
+class TestSurvives(SurvivesExactly):
     def patch(self, model):
         return fitted(applied(model, policy()))
 

@@ -21,7 +21,7 @@ from h3_common.run.stages import Stage
 from h3_kit import foreign, host, quantised, weights
 from h3_kit.layers import BeforeBlocks, BeforeCalls
 from h3_kit.sampling import Shape, blocks_run, drawn, sample
-from h3_kit.survival import SHORT, Survives
+from h3_kit.survival import SHORT, SurvivesExactly
 from h3_strict_backend.override import RunRecord
 from h3_strict_backend.patch import apply_strict
 from h3_strict_backend.run import EarlierRuns, int8_at_risk
@@ -33,9 +33,7 @@ def strict(model, *mode):
     return host.pack_node("h3-strict-backend", "H3PacksStrictAttention").execute(model, *mode).result[0]
 
 
-class TestSurvival(Survives):
-    floor_db = float("inf")
-    job = replace(SHORT, steps=4)
+class TestSurvival(SurvivesExactly):
     refuses_overrides = True
 
     def patch(self, model):

@@ -51,8 +51,9 @@ class Remedies:
     def smallest_change(self) -> dict[str, Any] | None:
         """The same for a script, which can set a strategy, the mode of H3 Low VRAM and the length."""
         job, modes = self.job, chunking.leaner_modes(self.job.options)
-        tried = [(strategy, mode) for mode in (None, *modes) for strategy in (None, "auto")]
-        jobs = {(strategy, mode): self._with(job, adjusts=bool(strategy), mode=mode) for strategy, mode in tried}
+        in_modes = {mode: self._with(job, mode=mode) for mode in (None, *modes)}
+        tried = [(strategy, mode) for mode in in_modes for strategy in (None, "auto")]
+        jobs = {(strategy, mode): self._with(in_modes[mode], adjusts=bool(strategy)) for strategy, mode in tried}
         fitting = next((change for change in tried if not jobs[change].failing), None)
         lengths = {fitting: None} if fitting else {change: jobs[change].longest(job.frames) for change in tried}
         (strategy, mode), frames = max(lengths.items(), key=lambda item: item[1] or 0)
