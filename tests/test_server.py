@@ -13,11 +13,6 @@ STACKS = {
 }
 
 
-@pytest.fixture(params=STACKS)
-def graph(request):
-    return STACKS[request.param]
-
-
 def afresh(comfyui, graph):
     """With no patched model left from before: the server keeps only what the last prompt used."""
     comfyui.run(replace(graph, packs=(), steps=1).prompt())
@@ -41,7 +36,8 @@ def test_a_prompt_that_has_been_run_is_in_the_history_however_late_the_server_fi
     assert outcome.prompt_id in comfyui.request(f"/history/{outcome.prompt_id}").json()
 
 
-def test_a_prompt_queued_again_with_another_seed_and_then_another_size(comfyui, graph):
+def test_a_prompt_queued_again_with_another_seed_and_then_another_size(comfyui):
+    graph = STACKS["h3-block-cache"]  # which keeps all that H3 Cache does, and hidden states too
     others = [replace(graph, seed=1), replace(graph, size=Size(96, 64, 22))]
     expected = [afresh(comfyui, changed) for changed in others]
     before = afresh(comfyui, graph)
@@ -65,6 +61,7 @@ def test_a_changed_setting_takes_effect_and_removed_packs_are_gone(comfyui):
     assert removed.outcome.texts == {}
 
 
+@pytest.mark.parametrize("graph", STACKS.values(), ids=STACKS)
 def test_the_run_after_a_cancel_or_an_error_is_as_a_first_one(comfyui, graph):
     expected = afresh(comfyui, graph)
 
@@ -82,7 +79,8 @@ def test_the_run_after_a_cancel_or_an_error_is_as_a_first_one(comfyui, graph):
         assert after.evaluations == expected.evaluations
 
 
-def test_two_samplers_on_one_patched_model(comfyui, graph):
+def test_two_samplers_on_one_patched_model(comfyui):
+    graph = STACKS["h3-block-cache"]
     other = replace(graph, seed=5, sampler="euler", steps=8)
     alone = [afresh(comfyui, graph), take(comfyui, other.prompt())]
     prompt, second = graph.prompt(), other.prompt()

@@ -22,6 +22,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a real CUDA device, as it is about a kernel or a time")
     config.addinivalue_line("markers", "card: needs a CUDA device, and the pretend card will do")
     torch.set_num_threads(1)  # the tests run side by side, and torch's threads spin when they share a core
+    gc.disable()  # until all is imported
     try:
         host.boot()
     except host.UsageError as error:
@@ -50,6 +51,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     if session.items and not session.config.option.collectonly:
         host.prompt_server()
         _set_aside_what_lives()
+    gc.enable()
 
 
 def _set_aside_what_lives() -> None:

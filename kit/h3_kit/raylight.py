@@ -1,5 +1,6 @@
 """Two CPU workers on real Ray, joined by gloo, which offer the calls of Raylight's. Its own need GPUs and xDiT."""
 
+import gc
 import os
 import secrets
 import tempfile
@@ -32,6 +33,7 @@ class Worker:
 
     def __init__(self, rank: int, meeting_file: str) -> None:
         torch.set_num_threads(1)
+        gc.disable()  # until all is imported
         host.boot()
         import comfy.utils
         from ray.experimental.tqdm_ray import tqdm
@@ -43,6 +45,8 @@ class Worker:
         net = self.model.model.diffusion_model
         self._whole_forward, net._forward = net._forward, self._forward
         self.arrange()
+        gc.freeze()
+        gc.enable()
 
     def arrange(self, side_by_side: bool = False, fsdp: bool = False, noise: float = 0.0) -> None:
         """`noise` is added to this worker's own copy of each answer."""

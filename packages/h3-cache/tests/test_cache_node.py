@@ -12,7 +12,7 @@ from h3_kit.bench.replay import without_network
 from h3_kit.prefetch import dynamic_vram
 from h3_kit.sampling import Job, Shape, blocks_run, sample, sample_counted
 from h3_kit.summaries import collected_facts
-from h3_kit.survival import JOBS, SHORT
+from h3_kit.survival import JOBS, SHORT, unpatched
 
 BOTH = pytest.mark.parametrize("reuse", ["forecast", "hold"])
 
@@ -38,7 +38,7 @@ def test_the_defaults_beat_fewer_steps_by_6_db(cached, name):
 
 @BOTH
 def test_threshold_0_is_stock(model, cached, shown, reuse):
-    assert sample(cached(model, reuse_threshold=0, reuse=reuse), SHORT).equals(sample(model, SHORT))
+    assert sample(cached(model, reuse_threshold=0, reuse=reuse), SHORT).equals(unpatched(model, SHORT))
     assert "No step was skipped: reuse_threshold is 0" in shown[-1]
 
 
@@ -226,7 +226,8 @@ def test_where_the_cache_is_kept_changes_nothing(model, cached, shown, reuse):
     import comfy.model_management
 
     pinned = comfy.model_management.TOTAL_PINNED_MEMORY
-    clips = [sample(cached(model, reuse=reuse, reuse_threshold=0.3, device=d), SHORT) for d in ("cuda", "auto", "cpu")]
+    job = replace(SHORT, steps=10)
+    clips = [sample(cached(model, reuse=reuse, reuse_threshold=0.3, device=d), job) for d in ("cuda", "auto", "cpu")]
     assert clips[0].equals(clips[1])
     assert clips[0].equals(clips[2])
     assert ["of RAM" in summary for summary in shown] == [False, False, True]
