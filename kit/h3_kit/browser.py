@@ -34,7 +34,7 @@ _SETTINGS = {
     "Comfy.Graph.CanvasInfo": False,
     "Comfy.VueNodes.Enabled": False,
     "Comfy.Workflow.Persist": False,
-    "LiteGraph.Canvas.MaximumFps": 5,  # every frame is drawn by the CPU
+    "LiteGraph.Canvas.MaximumFps": 15,  # every frame is drawn by the CPU
 }
 WINDOW: ViewportSize = {"width": 1366, "height": 768}  # a small laptop's, on which everything must still be readable
 _LISTEN = """() => {
