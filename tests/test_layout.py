@@ -2,12 +2,14 @@
 
 import ast
 import graphlib
+import re
+from collections import Counter
 
 import pytest
 
 from h3_kit import ROOT, host
 from h3_kit.release.imports import LIBRARY, ROOMS, imported, modules_imported, rooms_imported, rooms_used, sources
-from h3_kit.release.projects import projects
+from h3_kit.release.projects import packs, projects
 
 PACKAGES = [project.folder / project.package for project in projects()]
 EACH_PACKAGE = pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)
@@ -127,3 +129,21 @@ def test_a_pack_uses_the_rooms_that_its_rooms_use(tmp_path):
     (tmp_path / "part").mkdir()
     (tmp_path / "part/patch.py").write_text("def patch():\n    from .._common.run.patch import patch_model\n")
     assert rooms_used(tmp_path) == {"host", "model", "node", "run"}
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for package in PACKAGES for path in sources(package)]
+    names = Counter(
+        part.name.lstrip("_") for tree in trees for part in ast.walk(tree) if isinstance(part, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_library_names_no_pack_and_no_node_of_one():
+    nodes = {node_id: node for pack in packs() for node_id, node in host.load_nodes(pack.folder).items()}
+    titles = [node.define_schema().display_name for node_id, node in nodes.items() if node_id.startswith("H3Packs")]
+    assert "H3 Cache" in titles
+    names = [*titles, *(name for pack in packs() for name in (pack.name, pack.package))]
+    any_name = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, names))})(?!\w)")
+    found = {path: any_name.findall(path.read_text(encoding="utf-8")) for path in sources(LIBRARY)}
+    assert {path: names for path, names in found.items() if names} == {}

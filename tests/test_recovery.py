@@ -27,6 +27,7 @@ from h3_common.run.recovery import SecondTries
 from h3_common.run.stages import SavingRank, Stage
 from h3_kit import foreign, host, memory, prefetch, quantised, stack, weights
 from h3_kit.sampling import Job, Shape, blocks_run, sample, sample_counted
+from h3_kit.summaries import collected_facts
 
 SHORT = Job(steps=2, sampler="euler", shape=Shape(1, 4, 4, 2))
 LONG = replace(SHORT, shape=Shape(2, 40, 40, 4))
@@ -156,6 +157,19 @@ def test_the_savings_come_in_order_and_only_when_all_are_used_up_does_the_run_st
         sample(node(Failures(card, lambda call, _: call > 1 or is_inside("block_wrap")).on(model)), LONG)
     assert [each for each, _ in groupby(savings(shown), kind)] == ["cache", "other models", "chunks", "weights"]
     assert model.loaded_size() < model.model_size() / 10 > idle.loaded_size()
+
+
+@pytest.mark.parametrize("node", [fit, low_vram])
+def test_the_leanest_way_keeps_a_part_of_the_work_in_ram_and_gives_the_same_clip(card, shown, node):
+    in_ram = "kept a part of its work in system RAM"
+    model, job = weights.random_model(WIDE, 1), replace(LONG, steps=1)
+    failures = Failures(card, lambda *_: not any(in_ram in text for text in shown))
+    with collected_facts() as facts:
+        clip = sample(node(failures.on(model)), job)
+    assert min(clip.decibels_from(sample(model, job))) >= 100
+    assert facts[-1]["mode"] == "ultra_low_vram"
+    assert in_ram in shown[-1]
+    assert savings(shown)[-1] == f"{in_ram}."
 
 
 def test_a_mode_that_the_user_set_stays(card, shown):

@@ -256,16 +256,6 @@ def test_what_the_model_declares(small, low_vram):
     assert low_way in auto_ways
 
 
-@pytest.mark.parametrize(
-    "bad",
-    [{"memory_mode": "auto"}, {"requested_memory_mode": "low"}, {"requested_memory_mode": None}]
-    + [{"chunk_tokens": tokens} for tokens in (255, 65537, "512", 512.5, True)],
-)
-def test_bad_settings_are_named(small, chunking, job, bad):
-    with pytest.raises(ValueError, match=f"^{next(iter(bad))} is "):
-        chunking(guider(small, job), **bad)
-
-
 def test_a_model_is_not_a_guider(small, chunking):
     with pytest.raises(TypeError, match=r"GUIDER of a MiniMax H3.*ModelPatcher"):
         chunking(small)

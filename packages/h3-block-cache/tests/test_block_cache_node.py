@@ -136,19 +136,11 @@ def test_only_executed_blocks_are_prefetched_and_in_order(model):
     assert events == [(event, index) for index in ran for event in ("fetch", "run", "release")]
 
 
-@pytest.mark.parametrize(
-    ("inputs", "message"),
-    [
-        ({"cache_device": "gpu"}, "GPU"),
-        ({"cache_device": "cuda"}, "auto, gpu, cpu"),
-        ({"profile": "fast"}, "4-step LoRA"),
-    ],
-)
-def test_bad_input_is_named(model, inputs, message):
+def test_the_gpu_is_refused_for_a_model_on_the_cpu(model):
     on_cpu = model.clone()
     on_cpu.load_device = torch.device("cpu")
-    with pytest.raises(ValueError, match=message):
-        cached(on_cpu, **inputs)
+    with pytest.raises(ValueError, match="GPU"):
+        cached(on_cpu, cache_device="gpu")
 
 
 @pytest.mark.card

@@ -1,5 +1,7 @@
 import re
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from h3_common.run.declarations import CachedRun, declared
 from h3_kit import ROOT, foreign, host, miniature, rough, weights
 from h3_kit.bench.replay import without_network
 from h3_kit.prefetch import dynamic_vram
+from h3_kit.release.imports import LIBRARY
 from h3_kit.sampling import Job, Shape, blocks_run, sample, sample_counted
 from h3_kit.summaries import collected_facts
 from h3_kit.survival import JOBS, SHORT, unpatched
@@ -197,6 +200,20 @@ def test_it_keeps_no_more_than_it_declares(model, cached, shown, reuse):
     kept = float(re.search(r"took ([\d.]+) KiB", shown[-1])[1]) * 1024
     most = declared(patched.model_options)["h3-cache"]["cache_memory"](run)["kept_bytes"]
     assert 0.8 * most < kept <= most
+
+
+@BOTH
+def test_a_cached_run_executes_nothing_of_the_planner(small_model, cached, reuse):
+    files, earlier = set(), sys.getprofile()
+    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+    try:
+        _, evaluations = sample_counted(cached(small_model, reuse=reuse, reuse_threshold=1), replace(SHORT, steps=8))
+    finally:
+        sys.setprofile(earlier)
+    folders = {Path(file).resolve().parent for file in files}
+    assert evaluations < 8
+    assert LIBRARY / "caching" in folders
+    assert LIBRARY / "memory" not in folders
 
 
 def test_cuda_is_refused_for_a_model_on_the_cpu(model, cached):

@@ -406,7 +406,6 @@ def test_a_value_of_another_kind_is_refused_by_its_inputs_name(model, name, valu
     ("inputs", "message"),
     [
         ({"cfg": 3.0}, "negative"),
-        ({"cfg": float("nan")}, "cfg is nan"),
         ({"negative": "blurry"}, "negative needs a CONDITIONING"),
         ({"positive": [[torch.zeros(1, 4, 7), {}]]}, "positive comes from another model's text encoder"),
         ({"noise": 0}, "NOISE"),

@@ -205,6 +205,28 @@ def test_wrappers_of_the_sampler_and_of_the_model_see_no_rehearsal_and_no_replay
     assert seen == ["sampler_sample", *["calc_cond_batch", "apply_model", "diffusion_model"] * 12]
 
 
+@pytest.mark.parametrize("place", ["inside", "outside"])
+def test_a_wrapper_of_the_sampler_that_is_added_within_the_run_sees_one_run_of_it(small_model, cached, shown, place):
+    """The cache has added its own by then, so one that is added last lies inside it."""
+    runs, steps = [], []
+
+    def watch(executor, guider, sigmas, extra_args, callback, *rest):
+        runs.append(len(sigmas) - 1)
+        return executor(guider, sigmas, extra_args, lambda step, *_: steps.append(step), *rest)
+
+    def add_late(executor, *args, **kwargs):
+        options = executor.class_obj.model_options["transformer_options"]
+        add_wrapper(options, "sampler_sample", "late", watch, outermost=place == "outside")
+        return executor(*args, **kwargs)
+
+    patched = cached(small_model)
+    add_wrapper(patched.model_options["transformer_options"], "outer_sample", "theirs", add_late)
+    clip = sample(patched, EIGHT)
+    assert "Skipped 2 of 8" in shown[-1]
+    assert (runs, steps) == ([8], list(range(8)))
+    assert clip.equals(sample(cached(small_model), EIGHT))
+
+
 def test_a_second_call_of_the_sampler_in_one_run_starts_afresh(model, cached):
     twice = cached(model)
     twice.add_wrapper_with_key("sampler_sample", "twice", lambda executor, *args: [executor(*args) for _ in "12"][1])

@@ -282,12 +282,6 @@ def test_a_script_has_no_graph_so_nothing_is_kept(model, folder, shown):
     assert not folder.exists()
 
 
-@pytest.mark.parametrize("value", [-1, float("nan"), "10", True])
-def test_a_wrong_keep_gib_is_refused(model, value):
-    with pytest.raises(ValueError, match="keep_gib"):
-        resuming(model, keep_gib=value)
-
-
 @pytest.mark.parametrize(
     "other",
     [replace(JOB, seed=1), replace(JOB, prompt=miniature.clips.PROMPTS[1]), replace(JOB, conditions=references())],

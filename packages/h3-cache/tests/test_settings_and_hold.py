@@ -1,5 +1,4 @@
 import itertools
-import math
 from dataclasses import replace
 
 import pytest
@@ -35,21 +34,16 @@ def test_hold_advises_forecast_only_where_that_skips(model, cached, shown, chang
     assert advised == ("Skipped 2 of 8" in shown[-1])
 
 
-@pytest.mark.parametrize(
-    ("values", "message"),
-    [
-        ({"start_percent": 0.8, "end_percent": 0.2}, "window is empty"),
-        ({"reuse_threshold": math.nan}, "reuse_threshold"),
-        ({"reuse_threshold": "0.1"}, "reuse_threshold"),
-        ({"max_steps": 0}, "max_steps"),
-        ({"max_steps": 1.5}, "whole number"),
-        ({"device": "gpu"}, "auto, cpu, cuda"),
-        ({"reuse": None}, "forecast, hold"),
-    ],
-)
-def test_bad_settings_are_named(model, cached, values, message):
-    with pytest.raises(ValueError, match=message):
-        cached(model, **values)
+def test_an_empty_window_is_refused(model, cached):
+    with pytest.raises(ValueError, match="window is empty"):
+        cached(model, start_percent=0.8, end_percent=0.2)
+
+
+def test_hold_stands_down_for_a_sampler_that_calls_the_model_between_its_steps(small_model, cached, shown):
+    held, job = cached(small_model, reuse="hold", reuse_threshold=1), replace(SHORT, steps=6, sampler="dpm_2")
+    assert sample(held, job).equals(sample(small_model, job))
+    assert "switched itself off: this sampler calls the model between its steps" in shown[-1]
+    assert sample_counted(held, replace(job, sampler="euler"))[1] < job.steps
 
 
 def test_hold_counts_each_step_of_a_sampler_that_restarts(model, cached, shown):

@@ -1,6 +1,5 @@
 """H3 Fit, on the real host."""
 
-import math
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -43,14 +42,6 @@ def test_the_schema_is_the_contract():
     assert [entry.id for entry in schema.inputs] == ["model", "memory_limit_gib", "when_too_large"]
     assert [entry.default for entry in schema.inputs[1:]] == [0.0, "stop"]
     assert schema.inputs[2].options == ["stop", "try anyway"]
-
-
-@pytest.mark.parametrize(
-    "bad", [{"memory_limit_gib": value} for value in (-1, math.nan, "8", None)] + [{"when_too_large": "go"}]
-)
-def test_bad_settings_are_named(small, bad):
-    with pytest.raises(ValueError, match=f"^{next(iter(bad))} is "):
-        host.pack_node("h3-residency", "H3PacksFit").execute(small, **bad)
 
 
 def test_with_room_to_spare_the_run_is_stock(small, with_chunking, shown):

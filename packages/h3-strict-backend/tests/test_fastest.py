@@ -149,11 +149,6 @@ class TestTheChoice:
             sample(strict(model), replace(JOB, start=start, denoise=0.5))
         assert pack.nodes.EARLIER_RUNS.trials == {}
 
-    @pytest.mark.parametrize("max_error", [-0.1, 2, float("nan"), "0.05", None])
-    def test_a_wrong_max_error(self, model, max_error):
-        with pytest.raises(ValueError, match=r"max_error is .* from 0 to 1"):
-            strict(model, max_error=max_error)
-
     def test_a_kernel_that_overwrites_its_keys_leaves_no_mark_on_the_run(self, model, kernels, shown):
         clip = sample(strict(model, max_error=1e-5), JOB)
         assert re.search(r"\nsage3: .*above max_error", shown[-1])

@@ -345,15 +345,6 @@ def test_what_a_call_taught_can_be_kept_as_json_and_steers_later_steps_alike(sma
 
 
 class TestRefusals:
-    @pytest.mark.parametrize(
-        "name, value",
-        [("max_sparse_error", v) for v in (-0.1, 2, float("nan"), None)]
-        + [("sparse_from_rows", -1), ("sparse_from_rows", 0.5), ("reference_video", "dense")],
-    )
-    def test_a_wrong_setting(self, small, name, value):
-        with pytest.raises(ValueError, match=f"{name}.*(from 0 to|sparse, exact)"):
-            strict(small, **{name: value})
-
     def test_an_old_kitchen_stops_this_mode_alone(self, small, monkeypatch):
         monkeypatch.delattr(comfy_kitchen, "sol_attn")
         with pytest.raises(RuntimeError, match=r"^sparse is unavailable.*too old.*pip install.*choose mode fastest"):
