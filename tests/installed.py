@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from aiohttp import web
 
-from h3_kit import ROOT, host, miniature, weights
+from h3_kit import ROOT, host, weights
 from h3_kit.sampling import Job, Shape, sample
 
 JOB = Job(shape=Shape(2, 8, 8, 8), steps=10)
@@ -95,7 +95,7 @@ def attempt(case):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     host.prompt_server()
-    MODEL = weights.load(miniature.checkpoint())
+    MODEL = weights.random_model(weights.SMALL, 4)
     STOCK = sample(MODEL, JOB)
     # The kit needed h3-common. From here a pack that reaches for any copy but its own must fail.
     sys.path[:] = [entry for entry in sys.path if not Path(entry).resolve().is_relative_to(ROOT / "packages")]

@@ -14,8 +14,8 @@ JOBS = {"cache": replace(SHORT, steps=8), "block cache": replace(SHORT, sampler=
 
 @pytest.mark.parametrize(("resident", "beside"), [(True, []), (False, []), (False, ["low VRAM"])])
 @pytest.mark.parametrize("cache", stack.CACHES)
-def test_a_cache_with_a_merged_lora(model, cache, resident, beside):
-    job, merged = JOBS[cache], foreign.lora(model, strength=0.3)
+def test_a_cache_with_a_merged_lora(shallow, cache, resident, beside):
+    job, merged = JOBS[cache], foreign.lora(shallow, strength=0.3)
     expected = sample(stack.wired(merged, [cache]), job)
     with prefetch.dynamic_vram(merged, resident) as (dynamic, trace):
         cached = stack.wired(dynamic, [cache, *beside])
@@ -23,7 +23,7 @@ def test_a_cache_with_a_merged_lora(model, cache, resident, beside):
     assert all(min(clip.decibels_from(expected)) >= 80 for clip in clips)
 
     ran = [index for event, index in trace if event == "run"]
-    assert len(ran) < 2 * job.steps * len(model.model.diffusion_model.blocks)
+    assert len(ran) < 2 * job.steps * len(shallow.model.diffusion_model.blocks)
     assert [index for event, index in trace if event == "fetch"] == ran
     assert Counter(ran) == Counter({index: trace.casts[f"blocks.{index}.mlp.fc1"] for index in set(ran)})
     assert trace.pins == 0

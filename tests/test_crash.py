@@ -1,12 +1,11 @@
 """A real server is killed while H3 Resume writes a step. `test_demo.py` kills one between writes."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from h3_kit.demo.takes import saved_clip
-from h3_kit.server import ServerError, running
+from h3_kit.server import ServerError
 from h3_kit.workflows.usual import Graph, node
 
 
@@ -20,30 +19,29 @@ def in_two_passes(resumable):
     return prompt
 
 
-def test_a_server_that_dies_in_the_middle_of_a_write_goes_on_to_the_same_clip(tmp_path):
-    with running(tmp_path / "server.log", custom_nodes=[Path(__file__).parent / "fixtures/crash.py"]) as server:
-        undisturbed = server.run(in_two_passes(resumable=False))
-        clip, first_pass = saved_clip(server, undisturbed), int(undisturbed.readings[0]["evaluations"])
-        server.request("/h3-test/crash", first_pass + 2)
-        with pytest.raises(ServerError, match="stopped in the middle"):
-            server.run(in_two_passes(resumable=True))
-        folder = server.base / "user/__h3_resume"
-        assert len(list(folder.glob("*.part"))) == 1
+def test_a_server_that_dies_in_the_middle_of_a_write_goes_on_to_the_same_clip(comfyui):
+    undisturbed = comfyui.run(in_two_passes(resumable=False))
+    clip, first_pass = saved_clip(comfyui, undisturbed), int(undisturbed.readings[0]["evaluations"])
+    comfyui.request("/h3-test/crash", first_pass + 2)
+    with pytest.raises(ServerError, match="stopped in the middle"):
+        comfyui.run(in_two_passes(resumable=True))
+    folder = comfyui.base / "user/__h3_resume"
+    assert len(list(folder.glob("*.part"))) == 1
 
-        server.kill()
-        server.start()
-        resumed = server.run(in_two_passes(resumable=True))
-        assert saved_clip(server, resumed).equals(clip)
-        assert re.search(r"All 12 steps were kept.*Resumed at step 3 of 4", resumed.texts["resume"], re.DOTALL)
-        assert not list(folder.glob("*.part"))
+    comfyui.kill()
+    comfyui.start()
+    resumed = comfyui.run(in_two_passes(resumable=True))
+    assert saved_clip(comfyui, resumed).equals(clip)
+    assert re.search(r"All 12 steps were kept.*Resumed at step 3 of 4", resumed.texts["resume"], re.DOTALL)
+    assert not list(folder.glob("*.part"))
 
-        name = next(folder.iterdir()).name
-        for path in (
-            f"/userdata/..%2F{folder.name}%2F{name}",
-            f"/view?filename={name}&subfolder=../user/{folder.name}",
-        ):
-            assert server.request(path).status_code in (400, 403, 404)
-        assert name not in server.request("/userdata?dir=..&recurse=true").text
+    name = next(folder.iterdir()).name
+    for path in (
+        f"/userdata/..%2F{folder.name}%2F{name}",
+        f"/view?filename={name}&subfolder=../user/{folder.name}",
+    ):
+        assert comfyui.request(path).status_code in (400, 403, 404)
+    assert name not in comfyui.request("/userdata?dir=..&recurse=true").text
 
-        server.process.stdin.close()  # This is all that a server sees of it when the program that started it is killed.
-        assert server.process.wait(60) == 0
+    comfyui.process.stdin.close()  # This is all that a server sees of it when the program that started it is killed.
+    assert comfyui.process.wait(60) == 0

@@ -95,7 +95,9 @@ def test_the_demo_shows_all_five_packs_and_leaves_its_results(tmp_path):
         assert picture.width > picture.height > 300
 
 
-def test_other_weights_are_compared_on_their_latents(comfyui, tmp_path):
+def test_other_weights_are_compared_on_their_latents(comfyui, tmp_path, monkeypatch):
+    for large_clip in ("_LARGE", "_TILED"):  # The test above has these two scenes at their own sizes.
+        monkeypatch.setattr(f"h3_kit.demo.tour.{large_clip}", Size(128, 128, 5))
     checkpoint = examine(miniature.checkpoint(miniature.HELD_OUT))
     demo.tour(
         comfyui, checkpoint, Graph(checkpoint.path.name, size=Size(96, 64, 5), steps=12), tmp_path, may_kill=False

@@ -133,9 +133,8 @@ def test_a_pack_uses_the_rooms_that_its_rooms_use(tmp_path):
 
 def test_no_two_classes_share_a_name():
     trees = [ast.parse(path.read_text(encoding="utf-8")) for package in PACKAGES for path in sources(package)]
-    names = Counter(
-        part.name.lstrip("_") for tree in trees for part in ast.walk(tree) if isinstance(part, ast.ClassDef)
-    )
+    classes = [part for tree in trees for part in ast.walk(tree) if isinstance(part, ast.ClassDef)]
+    names = Counter(each.name.lstrip("_") for each in classes)
     assert [name for name, count in names.items() if count > 1] == []
 
 

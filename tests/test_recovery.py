@@ -162,12 +162,13 @@ def test_the_savings_come_in_order_and_only_when_all_are_used_up_does_the_run_st
 @pytest.mark.parametrize("node", [fit, low_vram])
 def test_the_leanest_way_keeps_a_part_of_the_work_in_ram_and_gives_the_same_clip(card, shown, node):
     in_ram = "kept a part of its work in system RAM"
-    model, job = weights.random_model(WIDE, 1), replace(LONG, steps=1)
+    many_heads = weights.Widths(64, 56, 16, 64)  # Their answers are the peak, and only those can wait in RAM.
+    model, job = weights.random_model(many_heads, 1), replace(LONG, steps=1)
     failures = Failures(card, lambda *_: not any(in_ram in text for text in shown))
     with collected_facts() as facts:
         clip = sample(node(failures.on(model)), job)
     assert min(clip.decibels_from(sample(model, job))) >= 100
-    assert facts[-1]["mode"] == "ultra_low_vram"
+    assert [each["mode"] for each in facts if "mode" in each][-1] == "ultra_low_vram"
     assert in_ram in shown[-1]
     assert savings(shown)[-1] == f"{in_ram}."
 

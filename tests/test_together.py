@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from h3_kit import ROOT, host, weights
+from h3_kit import ROOT, host
 from h3_kit.sampling import Shape, sample, sample_counted
 from h3_kit.stack import CACHES, PATCHES, wired
 from h3_kit.summaries import collected_facts
@@ -21,9 +21,9 @@ DECISIONS = ("mode", "skipped_steps", "planned_bytes", "stood_down")
 
 
 @pytest.fixture(scope="module")
-def model():
-    """Clips are compared with each other here, so the weights need no training. Four blocks leave two to skip."""
-    return weights.random_model(weights.SMALL, 4)
+def model(shallow):
+    """Clips are compared with each other here, so the weights need no training."""
+    return shallow
 
 
 def orders_of(names):

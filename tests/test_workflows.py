@@ -9,11 +9,10 @@ import pytest
 from h3_kit import ROOT
 from h3_kit.server import PACKS
 from h3_kit.workflows.shrink import EXAMPLES, shrink_prompt
-from h3_kit.workflows.usual import PATCHES, Graph
+from h3_kit.workflows.usual import PATCHES, Graph, Size
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FROZEN = sorted(FIXTURES.glob("frozen/*/*.api.json"))
-DISTINCT = list({path.read_bytes(): path for path in FROZEN}.values())  # Many are the same in several releases.
 REPLACEMENTS = json.loads((FIXTURES / "originals.expected.json").read_bytes())
 
 
@@ -21,8 +20,18 @@ def read(path):
     return json.loads(path.read_bytes())
 
 
+def distinct_frozen():
+    """The latest of those that are the same prompt on the miniature, but for their titles and their files' names."""
+    found = {}
+    for path in FROZEN:
+        prompt = shrink_prompt(read(path), Graph.size)
+        nodes = {key: [entry["class_type"], entry["inputs"] | {"filename_prefix": ""}] for key, entry in prompt.items()}
+        found[json.dumps(nodes, sort_keys=True)] = path
+    return list(found.values())
+
+
 def originals():
-    return shrink_prompt(read(FIXTURES / "originals.api.json"), Graph.size)
+    return shrink_prompt(read(FIXTURES / "originals.api.json"), Size(64, 64, 5))
 
 
 def as_run(comfyui, outcome):
@@ -70,12 +79,14 @@ def test_the_demo_and_the_template_of_a_cache_use_its_defaults(known_nodes, pack
     assert entry["widgets_values"] == list(defaults.values())
 
 
-@pytest.mark.parametrize("path", DISTINCT, ids=lambda path: f"{path.parent.name}/{path.name}")
+@pytest.mark.parametrize("path", distinct_frozen(), ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_frozen_example_runs(comfyui, path):
     prompt = shrink_prompt(read(path), Graph.size)
     for entry in prompt.values():
         if entry["class_type"] == "RandomNoise":
             entry["inputs"]["noise_seed"] = 100 + FROZEN.index(path)  # so that the server has no result to reuse
+        elif entry["class_type"] == "BasicScheduler":
+            entry["inputs"]["steps"] = min(entry["inputs"]["steps"], 8)  # enough for a cache to skip
     outcome = comfyui.run(prompt)
     assert {key for key, entry in prompt.items() if entry["class_type"].startswith("H3Packs")} == set(outcome.texts)
     films = [outcome.outputs[key]["images"][0] for key, entry in prompt.items() if entry["class_type"] == "SaveVideo"]

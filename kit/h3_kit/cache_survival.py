@@ -9,7 +9,7 @@ import torch
 
 from . import foreign_caches, quantised, weights
 from .sampling import Clip, sample, sample_counted
-from .survival import JOBS, SHORT, Survives
+from .survival import JOBS, SHORT, Survives, unpatched
 
 # The cases of `Survives` in which a cache has nothing to skip.
 _NOTHING_TO_SKIP = ("test_a_schedule_of_zeros", "test_stays_close_to_stock[one step]")
@@ -18,6 +18,14 @@ _NOTHING_TO_SKIP = ("test_a_schedule_of_zeros", "test_stays_close_to_stock[one s
 class SurvivesAsCache(Survives):
     floor_db = 20
     job = replace(SHORT, steps=12)
+
+    def load(self) -> Any:
+        """A cache also skips on a few random blocks. The cases that are about its fidelity take `trained`."""
+        return weights.random_model(weights.SMALL, 4)
+
+    @pytest.fixture(scope="class")
+    def model(self) -> Any:
+        return self.load()
 
     @pytest.fixture(autouse=True)
     def _know_the_case(self, request: pytest.FixtureRequest) -> Iterator[None]:
@@ -29,9 +37,13 @@ class SurvivesAsCache(Survives):
         # Without a skip a cache gives the stock clip to the bit.
         assert clip.equals(stock) != self._must_skip
 
-    def test_guidance_that_ends_within_the_run(self, model: Any) -> None:
+    @pytest.mark.parametrize("name", JOBS)
+    def test_stays_close_to_stock(self, trained: Any, name: str) -> None:  # type: ignore[override]
+        super().test_stays_close_to_stock(trained, name)
+
+    def test_guidance_that_ends_within_the_run(self, trained: Any) -> None:
         job = replace(JOBS["cfg"], cfg_until=0.22)
-        self.assert_close(sample(self.patch(model), job), sample(model, job))
+        self.assert_close(sample(self.patch(trained), job), unpatched(trained, job))
 
     @pytest.mark.parametrize("order", ["before", "after"])
     @pytest.mark.parametrize("first_skip", [1, 3, 11])
@@ -50,8 +62,8 @@ class SurvivesAsCache(Survives):
         assert clip.equals(alone) == ("No step was skipped" in shown[-1]) == (first_skip == 1)
 
     @pytest.mark.parametrize("form", ["bf16", "int8"])
-    def test_it_gains_in_the_usual_formats(self, model: Any, form: str) -> None:
-        state = model.model.diffusion_model.state_dict()
+    def test_it_gains_in_the_usual_formats(self, trained: Any, form: str) -> None:
+        state = trained.model.diffusion_model.state_dict()
         coarse = weights.from_state(state, torch.bfloat16) if form == "bf16" else quantised.model(state, "int8 convrot")
         job = replace(self.job, sampler="euler", steps=8)
         stock, (clip, evaluations) = sample(coarse, job), sample_counted(self.patch(coarse), job)

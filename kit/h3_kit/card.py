@@ -4,12 +4,12 @@ Values stay on the CPU, and a storage is only marked as being on the card. Devic
 and memory runs out. It shows nothing of kernels or their workspace, of time, or of the order of CUDA streams.
 """
 
-import importlib
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -163,9 +163,15 @@ def plugged_in() -> Iterator[Card]:
         stack.callback(management.cleanup_models)  # those from before that were collected meanwhile
         # The host finds its device, and all that follows from it, as it runs this module.
         stack.callback(vars(management).update, dict(vars(management)))
-        importlib.reload(management)
+        exec(_code_of(management), vars(management))
         stack.callback(torch.inference_mode()(management.unload_all_models))  # outside it the host cannot move weights
         yield CARD
+
+
+@functools.cache
+def _code_of(module: Any) -> CodeType:
+    """A reload would compile it for each test, where the host's folder holds no bytecode."""
+    return module.__loader__.get_code(module.__name__)
 
 
 def _stand_ins(card: Card) -> dict[tuple[Any, str], Any]:

@@ -29,9 +29,9 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(error) from None
 
 
-def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Collector:
+def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
     # A pack's root has an `__init__.py` for ComfyUI, which pytest would take for a package and import.
-    return pytest.Dir.from_parent(parent, path=path)
+    return pytest.Dir.from_parent(parent, path=path) if (path / "pyproject.toml").exists() else None
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -82,9 +82,21 @@ def card() -> pretend.Card:
 
 
 @pytest.fixture(scope="session")
-def model() -> Any:
+def trained() -> Any:
     """The miniature. Shared between tests, so patch clones only."""
     return weights.load(miniature.checkpoint())
+
+
+@pytest.fixture(scope="session")
+def model(trained: Any) -> Any:
+    """The miniature, unless a file or a class of tests defines a cheaper one."""
+    return trained
+
+
+@pytest.fixture(scope="session")
+def shallow() -> Any:
+    """Four blocks of random weights, for a test that needs no meaningful clip. A cache can leave two of them out."""
+    return weights.random_model(weights.SMALL, 4)
 
 
 @pytest.fixture

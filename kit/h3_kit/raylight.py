@@ -17,7 +17,7 @@ from torch import Tensor
 
 from h3_common import __file__ as library_file
 
-from . import ROOT, host, miniature, sampling, weights
+from . import ROOT, host, sampling, weights
 
 RANKS = 2
 PATIENCE = timedelta(seconds=60)  # of a collective, as in Raylight
@@ -29,7 +29,7 @@ class Sampled(NamedTuple):
 
 
 class Worker:
-    """Holds the miniature between runs. Where the workers share a clip or weights, each evaluation is a collective."""
+    """Holds a small model between runs. Where the workers share a clip or weights, each evaluation is a collective."""
 
     def __init__(self, rank: int, meeting_file: str) -> None:
         torch.set_num_threads(1)
@@ -41,7 +41,7 @@ class Worker:
         if rank == 0:  # Raylight's first worker draws Ray's progress bar, which has few of tqdm's methods.
             comfy.utils.trange = lambda steps, **_: tqdm(range(steps))
         dist.init_process_group("gloo", f"file://{meeting_file}", PATIENCE, RANKS, rank)
-        self.rank, self.model = rank, weights.load(miniature.checkpoint())
+        self.rank, self.model = rank, weights.random_model(weights.SMALL, 4)
         net = self.model.model.diffusion_model
         self._whole_forward, net._forward = net._forward, self._forward
         self.arrange()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -93,7 +92,13 @@ def start(patched: Any, job: Job, make_guider: Any = sampling.guider) -> None:
     chosen = make_guider(patched.clone(), job)
     wrappers = chosen.model_options["transformer_options"].setdefault("wrappers", {}).setdefault("outer_sample", {})
     wrappers[f"{PACKS_KEY}.h3-kit no run"] = [_no_run]  # under another key it would pass for another pack's
-    sampling.sample_guider(chosen, replace(job, add_noise=False))  # a real clip's noise takes long to draw
+    import comfy.samplers
+
+    sampler = comfy.samplers.sampler_object(job.sampler) if isinstance(job.sampler, str) else job.sampler
+    with torch.device("meta"):  # A real clip's latent takes longer to fill and to pack than the clip takes to plan.
+        empty = sampling.latent(job)["samples"]
+    with torch.inference_mode():
+        chosen.sample(empty, empty, sampler, sampling.sigmas(patched, job), disable_pbar=True, seed=job.seed)
 
 
 def _no_run(executor: Any, noise: Any, *_: Any, **__: Any) -> Any:

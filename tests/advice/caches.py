@@ -6,7 +6,7 @@ from dataclasses import replace
 from sys import modules
 from unittest.mock import patch
 
-from h3_kit import foreign
+from h3_kit import foreign, weights
 from h3_kit.advice import SetUp, node_class
 from h3_kit.survival import SHORT
 
@@ -28,6 +28,10 @@ def sparse_node(model):
     return clone
 
 
+def shallow():
+    return weights.random_model(weights.SMALL, 2)
+
+
 def jolt(model):
     return foreign.disturbed(model, 11, lambda step, hidden: hidden if step < 3 else hidden.roll(1, 1))
 
@@ -37,7 +41,7 @@ def set_ups(random):
         return SetUp({"H3 Cache": widgets or {}}, replace(FOUR, seed=random.randrange(100), **job), promises)
 
     def four_steps(nodes, promises=()):
-        return SetUp(nodes, replace(FOUR, steps=3), promises, within=any_clip_is_long)
+        return SetUp(nodes, replace(FOUR, steps=3), promises, shallow, any_clip_is_long)
 
     plans = ("plans skips",)
     return {

@@ -40,26 +40,28 @@ def test_the_defaults_beat_fewer_steps_by_6_db(cached, name):
 
 
 @BOTH
-def test_threshold_0_is_stock(model, cached, shown, reuse):
-    assert sample(cached(model, reuse_threshold=0, reuse=reuse), SHORT).equals(unpatched(model, SHORT))
+def test_threshold_0_is_stock(shallow, cached, shown, reuse):
+    assert sample(cached(shallow, reuse_threshold=0, reuse=reuse), SHORT).equals(unpatched(shallow, SHORT))
     assert "No step was skipped: reuse_threshold is 0" in shown[-1]
 
 
 @BOTH
-def test_a_run_without_a_skip_is_stock_and_says_why(model, cached, shown, reuse):
-    assert sample(cached(model, start_percent=0.96, end_percent=0.99, reuse=reuse), SHORT).equals(sample(model, SHORT))
+def test_a_run_without_a_skip_is_stock_and_says_why(shallow, cached, shown, reuse):
+    assert sample(cached(shallow, start_percent=0.96, end_percent=0.99, reuse=reuse), SHORT).equals(
+        sample(shallow, SHORT)
+    )
     assert "No step was skipped: " in shown[-1]
     assert "the part of the run in which it may skip is too short" in shown[-1]
 
 
-def test_four_steps_get_no_skip_and_the_reason(model, cached, shown):
-    assert skipped_steps(cached(model), replace(SHORT, steps=4)) == []
+def test_four_steps_get_no_skip_and_the_reason(shallow, cached, shown):
+    assert skipped_steps(cached(shallow), replace(SHORT, steps=4)) == []
     assert "too much to be guessed" in shown[-1]
     assert "simple" not in shown[-1]
 
 
-def test_holds_window_is_closed_at_both_ends_and_counts_steps_from_1(model, cached, shown):
-    patched = cached(model, reuse="hold", reuse_threshold=1, start_percent=0.5, end_percent=0.7, max_steps=1)
+def test_holds_window_is_closed_at_both_ends_and_counts_steps_from_1(shallow, cached, shown):
+    patched = cached(shallow, reuse="hold", reuse_threshold=1, start_percent=0.5, end_percent=0.7, max_steps=1)
     assert skipped_steps(patched) == [9, 11, 13]
     assert "the work of 17 steps in place of 20" in shown[-1]
 
@@ -139,9 +141,9 @@ def test_what_a_mask_keeps_stays_as_it_was(model, cached):
         ({"scheduler": "karras", "steps": 10}, "set scheduler to simple"),
     ],
 )
-def test_where_it_cannot_gain_the_run_is_stock_and_it_says_why(model, cached, shown, job, reason):
+def test_where_it_cannot_gain_the_run_is_stock_and_it_says_why(shallow, cached, shown, job, reason):
     job = replace(SHORT, **job)
-    (clip, evaluations), (stock, stock_evaluations) = sample_counted(cached(model), job), sample_counted(model, job)
+    (clip, evaluations), (stock, stock_evaluations) = sample_counted(cached(shallow), job), sample_counted(shallow, job)
     assert (clip.equals(stock), evaluations) == (True, stock_evaluations)
     assert reason in shown[-1]
 
@@ -193,8 +195,8 @@ def test_the_summary_and_the_verbose_log(model, cached, shown):
 
 
 @BOTH
-def test_it_keeps_no_more_than_it_declares(model, cached, shown, reuse):
-    patched = cached(model, reuse=reuse, reuse_threshold=0.3)
+def test_it_keeps_no_more_than_it_declares(shallow, cached, shown, reuse):
+    patched = cached(shallow, reuse=reuse, reuse_threshold=0.3)
     sample(patched, JOBS["image reference"])
     run = CachedRun(67, 32, 16, hidden=128, itemsize=4, latent_bytes=14336, conditions=1, steps=20, schedule=None)
     kept = float(re.search(r"took ([\d.]+) KiB", shown[-1])[1]) * 1024
@@ -239,12 +241,12 @@ def test_the_schema_is_the_contract():
 
 @pytest.mark.card
 @BOTH
-def test_where_the_cache_is_kept_changes_nothing(model, cached, shown, reuse):
+def test_where_the_cache_is_kept_changes_nothing(shallow, cached, shown, reuse):
     import comfy.model_management
 
     pinned = comfy.model_management.TOTAL_PINNED_MEMORY
     job = replace(SHORT, steps=10)
-    clips = [sample(cached(model, reuse=reuse, reuse_threshold=0.3, device=d), job) for d in ("cuda", "auto", "cpu")]
+    clips = [sample(cached(shallow, reuse=reuse, reuse_threshold=0.3, device=d), job) for d in ("cuda", "auto", "cpu")]
     assert clips[0].equals(clips[1])
     assert clips[0].equals(clips[2])
     assert ["of RAM" in summary for summary in shown] == [False, False, True]

@@ -11,7 +11,8 @@ class TestForecast(SurvivesAsCache):
 class TestHold:
     """`hold` is not the default and promises no fidelity, but it must leave nothing behind either."""
 
-    job, floor_db, assert_close, load = SurvivesAsCache.job, 10, Survives.assert_close, Survives.load
+    job, floor_db, assert_close, load = SurvivesAsCache.job, 10, Survives.assert_close, SurvivesAsCache.load
+    model = SurvivesAsCache.model
     test_the_input_model_stays_stock = Survives.test_the_input_model_stays_stock
     test_nothing_outlives_a_run = Survives.test_nothing_outlives_a_run
     test_under_torch_compile = Survives.test_under_torch_compile

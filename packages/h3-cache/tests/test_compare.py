@@ -21,6 +21,12 @@ from h3_kit.summaries import collected_facts
 from h3_kit.survival import SHORT
 
 
+@pytest.fixture(scope="module")
+def model(shallow):
+    """Most reports are about counts and wiring, so the weights need no training."""
+    return shallow
+
+
 def compare(stock, patched, job=SHORT, **inputs):
     import comfy.samplers
     from comfy_extras.nodes_custom_sampler import Noise_RandomNoise
@@ -43,12 +49,12 @@ def row(report, name):
     return [cell.strip() for cell in line.split("|")[2:-1]]
 
 
-def test_it_reports_what_sampling_each_model_gives(model, cached):
+def test_it_reports_what_sampling_each_model_gives(trained, cached):
     with collected_facts() as facts:
-        output = compare(model, cached(model))
+        output = compare(trained, cached(trained))
     stock_latent, patched_latent, report, chart = output.result
-    stock, (clip, evaluations) = sample(model, SHORT), sample_counted(cached(model), SHORT)
-    fewer = sample(model, replace(SHORT, steps=int(evaluations)))
+    stock, (clip, evaluations) = sample(trained, SHORT), sample_counted(cached(trained), SHORT)
+    fewer = sample(trained, replace(SHORT, steps=int(evaluations)))
 
     assert Clip(*stock_latent["samples"].unbind()).equals(stock)
     assert Clip(*patched_latent["samples"].unbind()).equals(clip)

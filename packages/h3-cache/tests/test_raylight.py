@@ -21,6 +21,12 @@ NOISY = 0.3  # A worker whose answers are this noisy would skip less than the ot
 
 
 @pytest.fixture(scope="module")
+def model(shallow):
+    """With the same weights as the workers'."""
+    return shallow
+
+
+@pytest.fixture(scope="module")
 def ray():
     with raylight.local_ray() as started:
         yield started

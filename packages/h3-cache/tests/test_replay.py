@@ -1,5 +1,6 @@
 """Replay must be invisible: to the user, to the sampler, and to other nodes."""
 
+import functools
 import itertools
 import random
 import re
@@ -15,9 +16,10 @@ from h3_common.run.declarations import CachedRun, declared
 from h3_kit import foreign, sampling
 from h3_kit.miniature.clips import EMPTY_PROMPT, PROMPTS
 from h3_kit.sampling import DUAL_CLOCK, Shape, blocks_run, conditioning, guider, sample, sample_counted, sample_guider
-from h3_kit.survival import JOBS, SHORT
+from h3_kit.survival import JOBS, SHORT, unpatched
 
 EIGHT = replace(SHORT, sampler="euler", steps=8)
+GUIDED = replace(SHORT, cfg=1.5)
 TINY = Shape(1, 4, 4, 2)
 
 
@@ -34,23 +36,23 @@ def euler_with(noise):
     return KSAMPLER(function)
 
 
-def with_apg(model, momentum=0.8):
+def with_apg(model, momentum):
     from comfy_extras.nodes_apg import APG
 
     return APG.execute(model, 0.5, 0.0, momentum).result[0]
 
 
-def test_callbacks_and_the_console_bar_see_each_step_once_and_in_order(model, cached, shown, capsys):
+def test_callbacks_and_the_console_bar_see_each_step_once_and_in_order(small_model, cached, shown, capsys):
     import comfy.samplers
     from comfy_extras.nodes_custom_sampler import Noise_RandomNoise
 
     seen, start = [], sampling.latent(SHORT)
     with torch.inference_mode():
-        guider(cached(model), SHORT).sample(
+        guider(cached(small_model), SHORT).sample(
             Noise_RandomNoise(0).generate_noise(start),
             start["samples"],
             comfy.samplers.sampler_object("res_multistep"),
-            sampling.sigmas(model, SHORT),
+            sampling.sigmas(small_model, SHORT),
             callback=lambda step, denoised, x, total: seen.append((step, total)),
             seed=0,
         )
@@ -116,27 +118,27 @@ def test_deterministic_samplers_gain_and_stay_close(model, cached, sampler):
 def test_er_sde_gains_with_the_same_noise(model, cached):
     clip, evaluations = sample_counted(cached(model), JOBS["er_sde"])
     assert evaluations <= 16
-    assert min(clip.decibels_from(sample(model, JOBS["er_sde"]))) >= 22
+    assert min(clip.decibels_from(unpatched(model, JOBS["er_sde"]))) >= 22
 
 
-def test_noise_from_torchs_own_generator_is_drawn_again(model, cached):
+def test_noise_from_torchs_own_generator_is_drawn_again(shallow, cached):
     job = replace(SHORT, sampler=euler_with(lambda x: 0.002 * torch.randn_like(x)))
 
     def seeded(sampled):
         return *sample_counted(sampled, job), torch.rand(1)  # the run seeds the generator as it makes its noise
 
-    (stock, _, stock_next), (clip, evaluations, next_number) = seeded(model), seeded(cached(model))
+    (stock, _, stock_next), (clip, evaluations, next_number) = seeded(shallow), seeded(cached(shallow))
     assert evaluations < 20
     assert min(clip.decibels_from(stock)) > 30
     assert next_number == stock_next
 
 
-def test_noise_from_a_samplers_own_generator_is_drawn_again(model, cached):
+def test_noise_from_a_samplers_own_generator_is_drawn_again(shallow, cached):
     generator = torch.Generator().manual_seed(1)
     job = replace(SHORT, sampler=euler_with(lambda x: 0.002 * torch.randn(x.shape, generator=generator).to(x)))
-    (clip, evaluations), state = sample_counted(cached(model), job), generator.get_state()
+    (clip, evaluations), state = sample_counted(cached(shallow), job), generator.get_state()
     generator.manual_seed(1)
-    assert min(clip.decibels_from(sample(model, job))) > 30
+    assert min(clip.decibels_from(sample(shallow, job))) > 30
     assert (evaluations < 20, state.equal(generator.get_state())) == (True, True)
 
 
@@ -150,21 +152,21 @@ def test_noise_from_a_samplers_own_generator_is_drawn_again(model, cached):
     ],
     ids=["NumPy's Generator", "NumPy's RandomState", "Python's own"],
 )
-def test_noise_from_a_generator_outside_torch_is_drawn_again(model, cached, seeded, size):
+def test_noise_from_a_generator_outside_torch_is_drawn_again(shallow, cached, seeded, size):
     def run(sampled):
         draw = seeded()
         sampler = euler_with(lambda x: size * torch.randn(x.shape, generator=torch.manual_seed(int(1e6 * draw()))))
         return *sample_counted(sampled, replace(EIGHT, sampler=sampler)), draw()
 
-    (stock, _, stock_next), (clip, evaluations, next_number) = run(model), run(cached(model))
+    (stock, _, stock_next), (clip, evaluations, next_number) = run(shallow), run(cached(shallow))
     assert next_number == stock_next
     assert (evaluations, clip.equals(stock)) == ((6, False) if size < 1 else (8, True))
     assert min(clip.decibels_from(stock)) > 28
 
 
-def test_a_sampler_that_does_not_repeat_itself_is_found_out_before_a_skip(model, cached, shown):
+def test_a_sampler_that_does_not_repeat_itself_is_found_out_before_a_skip(small_model, cached, shown):
     _, evaluations = sample_counted(
-        cached(model), replace(SHORT, sampler=euler_with(lambda x: 0.01 * random.SystemRandom().random()))
+        cached(small_model), replace(SHORT, sampler=euler_with(lambda x: 0.01 * random.SystemRandom().random()))
     )
     assert evaluations == 20
     assert "does not give the same result twice" in shown[-1]
@@ -177,12 +179,22 @@ def test_a_sampler_that_strays_only_in_a_replay_ends_the_skipping(model, cached,
     assert "does not give the same result twice" in shown[-1]
 
 
+@pytest.fixture(scope="module")
+def under_apg(model, cached):
+    """The cached clip and its evaluations. Each run is made once."""
+
+    @functools.cache
+    def run(momentum, in_halves):
+        return sample_counted(cached(with_apg(model, momentum)), replace(GUIDED, in_halves=in_halves))
+
+    return run
+
+
 @pytest.mark.parametrize("in_halves", [False, True])
-def test_apg_keeps_its_momentum_even_from_one_half_of_a_schedule_to_the_next(model, cached, in_halves):
-    job = replace(SHORT, cfg=1.5, in_halves=in_halves)
-    clip, evaluations = sample_counted(cached(with_apg(model)), job)
+def test_apg_keeps_its_momentum_even_from_one_half_of_a_schedule_to_the_next(model, under_apg, in_halves):
+    clip, evaluations = under_apg(0.8, in_halves)
     assert evaluations < 2 * 18
-    assert min(clip.decibels_from(sample(with_apg(model), job))) > 25
+    assert min(clip.decibels_from(sample(with_apg(model, 0.8), replace(GUIDED, in_halves=in_halves)))) > 25
 
 
 KEEPS_GUESSES = pytest.mark.xfail(
@@ -192,13 +204,12 @@ KEEPS_GUESSES = pytest.mark.xfail(
 
 @pytest.mark.parametrize("in_halves", [False, True])
 @pytest.mark.parametrize("momentum", [0.0, -0.5, pytest.param(0.8, marks=KEEPS_GUESSES)])
-def test_under_apg_six_steps_of_twenty_are_skipped(model, cached, momentum, in_halves):
-    job = replace(SHORT, cfg=1.5, in_halves=in_halves)
-    assert sample_counted(cached(with_apg(model, momentum)), job)[1] <= 2 * 14
+def test_under_apg_six_steps_of_twenty_are_skipped(under_apg, momentum, in_halves):
+    assert under_apg(momentum, in_halves)[1] <= 2 * 14
 
 
-def test_wrappers_of_the_sampler_and_of_the_model_see_no_rehearsal_and_no_replay(model, cached):
-    patched, seen = cached(model), []
+def test_wrappers_of_the_sampler_and_of_the_model_see_no_rehearsal_and_no_replay(small_model, cached):
+    patched, seen = cached(small_model), []
     for kind in ("sampler_sample", "calc_cond_batch", "apply_model", "diffusion_model"):
         patched.add_wrapper_with_key(kind, "theirs", lambda run, *a, kind=kind, **k: seen.append(kind) or run(*a, **k))
     sample(patched, SHORT)
@@ -227,10 +238,10 @@ def test_a_wrapper_of_the_sampler_that_is_added_within_the_run_sees_one_run_of_i
     assert clip.equals(sample(cached(small_model), EIGHT))
 
 
-def test_a_second_call_of_the_sampler_in_one_run_starts_afresh(model, cached):
-    twice = cached(model)
+def test_a_second_call_of_the_sampler_in_one_run_starts_afresh(small_model, cached):
+    twice = cached(small_model)
     twice.add_wrapper_with_key("sampler_sample", "twice", lambda executor, *args: [executor(*args) for _ in "12"][1])
-    assert sample(twice, SHORT).equals(sample(cached(model), SHORT))
+    assert sample(twice, SHORT).equals(sample(cached(small_model), SHORT))
 
 
 def test_chained_segments_are_each_as_if_alone(model, cached):
@@ -284,14 +295,14 @@ def test_guidance_that_evaluates_again_in_some_steps_gets_real_answers_there(mod
     assert min(clip.decibels_from(stock)) > 30
 
 
-def test_guidance_that_calls_the_model_past_the_conditions_makes_the_cache_stand_down(model, cached, shown):
+def test_guidance_that_calls_the_model_past_the_conditions_makes_the_cache_stand_down(small_model, cached, shown):
     def past(args):
         condition = args["cond"][0]["model_conds"]
         options = {**args["model_options"]["transformer_options"], "sigmas": args["sigma"]}
         values = {name: value.cond for name, value in condition.items()}
         return args["model"].apply_model(args["input"], args["sigma"], transformer_options=options, **values)
 
-    base = model.clone()
+    base = small_model.clone()
     base.set_model_sampler_post_cfg_function(past)
     clip, evaluations = sample_counted(cached(base), EIGHT)
     assert (clip.equals(sample(base, EIGHT)), evaluations) == (True, 16)
@@ -299,7 +310,7 @@ def test_guidance_that_calls_the_model_past_the_conditions_makes_the_cache_stand
 
 
 @pytest.mark.parametrize("kind", ["predict_noise", "diffusion_model"])
-def test_an_unknown_cache_around_the_model_ends_the_skipping_at_its_first_skip(model, cached, shown, kind):
+def test_an_unknown_cache_around_the_model_ends_the_skipping_at_its_first_skip(small_model, cached, shown, kind):
     def with_theirs(base):
         kept = []
 
@@ -311,7 +322,9 @@ def test_an_unknown_cache_around_the_model_ends_the_skipping_at_its_first_skip(m
         add_wrapper(clone.model_options["transformer_options"], kind, "theirs", theirs)
         return clone
 
-    assert sample_counted(cached(with_theirs(model)), SHORT)[1] == {"predict_noise": 17, "diffusion_model": 15}[kind]
+    assert (
+        sample_counted(cached(with_theirs(small_model)), SHORT)[1] == {"predict_noise": 17, "diffusion_model": 15}[kind]
+    )
     assert "one cache at a time" in shown[-1]
 
 
@@ -325,7 +338,7 @@ def test_skip_layer_guidance_is_not_taken_for_another_cache(model, cached, shown
 
 
 @pytest.mark.parametrize("kind", ["sampler_sample", "predict_noise"], ids=["callback", "guidance"])
-def test_a_node_that_edits_the_latent_keeps_its_effect(model, cached, shown, kind):
+def test_a_node_that_edits_the_latent_keeps_its_effect(small_model, cached, shown, kind):
     def in_a_callback(executor, guider, sigmas, extra_args, callback, *rest):
         return executor(guider, sigmas, extra_args, lambda step, denoised, x, total: x.mul_(0.99), *rest)
 
@@ -337,7 +350,7 @@ def test_a_node_that_edits_the_latent_keeps_its_effect(model, cached, shown, kin
         clone.add_wrapper_with_key(kind, "theirs", in_guidance if kind == "predict_noise" else in_a_callback)
         return clone
 
-    assert sample(cached(with_editor(model)), EIGHT).equals(sample(with_editor(model), EIGHT))
+    assert sample(cached(with_editor(small_model)), EIGHT).equals(sample(with_editor(small_model), EIGHT))
     assert "changes the latent as the run goes" in shown[-1]
 
 
@@ -348,10 +361,10 @@ def test_a_schedule_too_short_to_skip_in_is_stock(model, cached, shown, sigmas):
     assert "No step was skipped" in shown[-1]
 
 
-def test_a_mask_over_the_whole_picture_does_not_hide_a_samplers_noise(model, cached, shown):
+def test_a_mask_over_the_whole_picture_does_not_hide_a_samplers_noise(small_model, cached, shown):
     masked = JOBS["denoise mask"]
     frozen = masked.mask._replace(video=torch.zeros_like(masked.mask.video))
-    sample(cached(model), replace(masked, mask=frozen, sampler="euler_ancestral", steps=8))
+    sample(cached(small_model), replace(masked, mask=frozen, sampler="euler_ancestral", steps=8))
     assert "so much fresh noise" in shown[-1]
 
 
@@ -386,7 +399,7 @@ def test_a_sampler_that_adds_the_whole_guidance_gains_only_while_that_is_gentle(
 
 
 @pytest.mark.parametrize("fault", ["sets cfg", "evaluates by itself"])
-def test_a_sampler_that_reaches_past_its_guider_is_left_alone(model, cached, shown, fault):
+def test_a_sampler_that_reaches_past_its_guider_is_left_alone(small_model, cached, shown, fault):
     from comfy.samplers import calc_cond_batch
 
     def function(wrapped, x, sigmas, extra_args, **rest):
@@ -402,18 +415,21 @@ def test_a_sampler_that_reaches_past_its_guider_is_left_alone(model, cached, sho
         return euler_with(lambda x: 0).sampler_function(wrapped, x, sigmas, extra_args, **rest)
 
     job = replace(EIGHT, shape=TINY, cfg=3.0, sampler=KSAMPLER(function))
-    (clip, evaluations), (stock, stock_evaluations) = sample_counted(cached(model), job), sample_counted(model, job)
+    (clip, evaluations), (stock, stock_evaluations) = (
+        sample_counted(cached(small_model), job),
+        sample_counted(small_model, job),
+    )
     assert (clip.equals(stock), evaluations) == (True, stock_evaluations)
     assert "switched itself off: this sampler" in shown[-1]
 
 
-def test_what_a_sampler_adds_to_the_options_does_not_pile_up_in_replays(model, cached, shown):
+def test_what_a_sampler_adds_to_the_options_does_not_pile_up_in_replays(small_model, cached, shown):
     def function(wrapped, x, sigmas, extra_args, **rest):
         added = extra_args["model_options"].setdefault("sampler_pre_cfg_function", [])
         added.append(lambda args: seen.append(float(args["sigma"])) or args["conds_out"])
         return euler_with(lambda x: 0).sampler_function(wrapped, x, sigmas, extra_args, **rest)
 
     seen = []
-    sample(cached(model), replace(EIGHT, sampler=KSAMPLER(function)))
+    sample(cached(small_model), replace(EIGHT, sampler=KSAMPLER(function)))
     assert "Skipped 2 of" in shown[-1]
-    assert seen == sampling.sigmas(model, EIGHT).tolist()[:-1]
+    assert seen == sampling.sigmas(small_model, EIGHT).tolist()[:-1]

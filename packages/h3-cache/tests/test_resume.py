@@ -64,6 +64,12 @@ def stopped(model, job, evaluations):
         sample(model, job)
 
 
+@pytest.fixture(scope="module")
+def model(shallow):
+    """Clips are compared to the bit here, so the weights need no training."""
+    return shallow
+
+
 @pytest.fixture
 def tiny():
     return weights.random_model(weights.SMALL, blocks=2)

@@ -24,13 +24,13 @@ def test_hold_judges_both_streams_together_as_the_original_does():
 @pytest.mark.parametrize(
     "change", [{}, {"sampler": "euler"}, {"cfg": 2.0}, {"scheduler": "karras"}, {"sampler": "euler_ancestral"}], ids=str
 )
-def test_hold_advises_forecast_only_where_that_skips(model, cached, shown, change):
-    job, restless, calls = replace(SHORT, steps=8, **change), model.clone(), itertools.count()
+def test_hold_advises_forecast_only_where_that_skips(shallow, cached, shown, change):
+    job, restless, calls = replace(SHORT, steps=8, **change), shallow.clone(), itertools.count()
     restless.set_model_unet_function_wrapper(lambda run, a: run(a["input"] + next(calls) ** 2, a["timestep"], **a["c"]))
     sample(cached(restless, reuse="hold"), job)
     assert "No step was skipped" in shown[-1]
     advised = "set reuse to forecast" in shown[-1]
-    sample(cached(model), job)
+    sample(cached(shallow), job)
     assert advised == ("Skipped 2 of 8" in shown[-1])
 
 
@@ -46,7 +46,7 @@ def test_hold_stands_down_for_a_sampler_that_calls_the_model_between_its_steps(s
     assert sample_counted(held, replace(job, sampler="euler"))[1] < job.steps
 
 
-def test_hold_counts_each_step_of_a_sampler_that_restarts(model, cached, shown):
+def test_hold_counts_each_step_of_a_sampler_that_restarts(shallow, cached, shown):
     from comfy.k_diffusion.sampling import sample_euler
     from comfy.samplers import KSAMPLER
 
@@ -55,6 +55,6 @@ def test_hold_counts_each_step_of_a_sampler_that_restarts(model, cached, shown):
 
     job = replace(SHORT, steps=8, sampler=KSAMPLER(restarting))
     with collected_facts() as facts:
-        _, evaluations = sample_counted(cached(model, reuse="hold", reuse_threshold=0.5), job)
+        _, evaluations = sample_counted(cached(shallow, reuse="hold", reuse_threshold=0.5), job)
     assert facts[-1]["evaluations"] == evaluations < 13
     assert f"Skipped {13 - evaluations:.0f} of 13 steps" in shown[-1]

@@ -45,13 +45,13 @@ def test_with_every_sampler(small_model, cached, shown, sampler):
 
 @pytest.mark.parametrize("name", guidance.REMEMBERING)
 @pytest.mark.parametrize("cache", ["cache", "block cache"])
-def test_with_guidance_that_remembers(model, cache, name):
+def test_with_guidance_that_remembers(shallow, cache, name):
     def run(sampled):
-        with blocks_run(model) as ran:
+        with blocks_run(shallow) as ran:
             return sample_guider(guidance.REMEMBERING[name](sampled, job, seen := []), job), len(ran), seen
 
     job = replace(SHORT, steps=20 if "ten calls" in name else 12)
-    (stock, stock_blocks, stock_seen), (clip, blocks, seen) = run(model), run(wired(model, [cache]))
+    (stock, stock_blocks, stock_seen), (clip, blocks, seen) = run(shallow), run(wired(shallow, [cache]))
     assert seen == stock_seen
     assert blocks < stock_blocks
     assert min(clip.decibels_from(stock)) > 28
@@ -198,7 +198,7 @@ def test_previews_of_a_sampler_that_adds_noise_are_as_clean_as_stocks(model, cac
     assert all(grain < 1.25 * stock_grain for grain, stock_grain in zip(ours, stock, strict=True))
 
 
-def test_a_guider_that_runs_its_sampler_itself_gets_a_reason(model, cached, shown):
+def test_a_guider_that_runs_its_sampler_itself_gets_a_reason(shallow, cached, shown):
     from comfy.samplers import CFGGuider, process_conds
 
     class Own(CFGGuider):
@@ -210,8 +210,8 @@ def test_a_guider_that_runs_its_sampler_itself_gets_a_reason(model, cached, show
 
     def run(sampled):
         own = Own(sampled)
-        own.original_conds = guider(model, TINY).original_conds
+        own.original_conds = guider(shallow, TINY).original_conds
         return sample_guider(own, TINY)
 
-    assert run(cached(model)).equals(run(model))
+    assert run(cached(shallow)).equals(run(shallow))
     assert "switched itself off: this guider runs its sampler in a way of its own" in shown[-1]

@@ -88,12 +88,12 @@ def test_low_vrams_auto_follows_the_limit(narrow):
 
 
 @pytest.mark.parametrize("cache", ["cache", "block cache"])
-def test_a_cache_is_counted_for_the_steps_and_conditions_of_the_run(model, with_chunking, cache):
+def test_a_cache_is_counted_for_the_steps_and_conditions_of_the_run(shallow, with_chunking, cache):
     job = Job(steps=8, sampler="euler", cfg=2.0, shape=Shape(2, 12, 12, 8))
-    cached, plans = watched(wired(model, [cache]))
+    cached, plans = watched(wired(shallow, [cache]))
     sample(cached, job)
-    limit = model.model_size() + plans[0]["need_bytes"] + 1
-    assert model.model_size() + run_peak(fitted(wired(model, [cache]), limit), job) <= limit
+    limit = shallow.model_size() + plans[0]["need_bytes"] + 1
+    assert shallow.model_size() + run_peak(fitted(wired(shallow, [cache]), limit), job) <= limit
 
 
 @pytest.mark.parametrize("sampler", ["euler", "heun", "dpm_2"])

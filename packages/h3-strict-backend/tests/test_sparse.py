@@ -228,10 +228,12 @@ class TestMovedRows:
             run.add_layer(stage, ByPosition())
             yield
 
+        job = replace(LATE, shape=Shape(4, 12, 16, 8), start=None)
         theirs = partial(patch_model, pack="theirs", reporter=Reporter("Theirs"), scope=scope)
-        expected = sample(theirs(small), LATE)
+        expected = sample(theirs(small), job)
         for patched in (theirs(strict(small)), strict(theirs(small))):
-            assert min(sample(patched, LATE).decibels_from(expected)) > 80
+            assert min(sample(patched, job).decibels_from(expected)) > 80
+        assert orders or place in (None, 1)  # A layer that reads between the two blocks leaves no room for a move.
 
     def test_beside_another_packs_attention_they_stay_and_reference_video_is_still_sparse(
         self, with_attention, orders, shown
@@ -244,8 +246,8 @@ class TestMovedRows:
         assert "Worst reference video error" in shown[-1]
 
     @pytest.mark.parametrize("cache", [("h3-cache", "H3PacksCache"), ("h3-block-cache", "H3PacksBlockCache")])
-    def test_a_cache_keeps_them_in_their_places(self, model, orders, shown, cache):
-        cached = node(*cache, model, **{"reuse": "hold", "reuse_threshold": 1.0} if cache[0] == "h3-cache" else {})
+    def test_a_cache_keeps_them_in_their_places(self, shallow, orders, shown, cache):
+        cached = node(*cache, shallow, **{"reuse": "hold", "reuse_threshold": 1.0} if cache[0] == "h3-cache" else {})
         job = with_a_reference_video(Job(shape=Shape(4, 12, 12, 8), steps=10, sampler="euler"))
         clip, evaluations = sample_counted(strict(cached), job)
         assert any("] Left out" in text for text in shown)

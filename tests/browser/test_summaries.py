@@ -1,21 +1,18 @@
 """In Chromium: a summary is current only for the graph that made it, with classic and Vue nodes."""
 
-import functools
 import itertools
 import json
 import re
 import uuid
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from h3_kit import browser, host
 from h3_kit.workflows.shrink import shrink_workflow
 from h3_kit.workflows.usual import Size
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 CACHE, COMPARE, STRICT = "H3PacksCache", "H3PacksCacheCompare", "H3PacksStrictAttention"
 EARLIER = "From an earlier run"
 RECEIPT = re.compile(r"fingerprint [0-9a-f]{12}", re.IGNORECASE)
@@ -28,46 +25,15 @@ def set_ups(*names):
     return pytest.mark.parametrize("ui", names, indirect=True)
 
 
-classic = set_ups("newest classic")
 both_kinds_of_node = set_ups("newest classic", "newest vue")
 also_on_the_oldest = set_ups("newest classic", "oldest classic")
 everywhere = set_ups("newest classic", "newest vue", "oldest vue")
-
-
-@pytest.fixture(scope="module")
-def pages(request):
-    """Opens each front end once. Only for a module: Playwright holds this thread's event loop while it is open."""
-    if browser.chromium() is None:
-        pytest.skip("needs Chromium on PATH")
-    server = request.getfixturevalue("comfyui")
-    with browser.launched() as chromium:
-
-        @functools.cache
-        def page(age):
-            files = host.oldest_front_end() if age == "oldest" else None
-            front_end = browser.new_page(chromium, server, files=files)
-            server.request("/settings", {"Comfy.Workflow.Persist": True}).raise_for_status()
-            front_end.visit(server.url)
-            wanted = host.OLDEST_FRONT_END if files else version("comfyui-frontend-package")
-            assert front_end.page.evaluate("window.__COMFYUI_FRONTEND_VERSION__") == wanted
-            return front_end
-
-        yield page
 
 
 @pytest.fixture
 def server(comfyui):
     yield comfyui
     pause(comfyui, False)
-
-
-@pytest.fixture
-def ui(request, pages):
-    age, kind = request.param.split()
-    with pages(age).without_script_errors() as front_end:
-        front_end.set("Comfy.VueNodes.Enabled", kind == "vue")
-        yield front_end
-    front_end.clear()
 
 
 def pause(server, paused):
@@ -131,7 +97,6 @@ def undo_until(ui, node_type, script):
     pytest.fail("five undos were not enough")
 
 
-@classic
 def test_an_ignored_node_says_so_and_only_in_the_graph_where_it_is_ignored(ui):
     workflow = saved("h3-cache")
     ui.open(workflow)
@@ -167,7 +132,6 @@ def test_an_edit_or_a_bypass_makes_a_summary_an_earlier_one_but_a_move_or_a_seed
     expect(text_of(ui, CACHE)).to_have_text(f"{EARLIER}:{summary}")
 
 
-@classic
 def test_a_summary_is_current_with_a_primitive_that_rolls_a_muted_node_and_a_reused_sampler(ui):
     ui.open(saved("h3-cache"))
     feed = """node => {
@@ -223,7 +187,6 @@ def test_an_undo_brings_back_the_verdict_with_its_own_chart(ui):
     assert (assert_current(ui, COMPARE, r"stock +3 "), chart(ui)) == first
 
 
-@classic
 def test_a_cancel_is_said_and_a_mended_error_is_gone_and_never_copied(ui, server):
     ui.open(saved("h3-cache-compare"))
     ui.insert_after(CACHE, "H3TestPause")
@@ -244,7 +207,6 @@ def test_a_cancel_is_said_and_a_mended_error_is_gone_and_never_copied(ui, server
     assert_current(ui, COMPARE, "^The run was cancelled")
 
 
-@classic
 def test_a_fresh_copy_of_a_template_shows_nothing_of_another_copy(ui):
     """They have the same workflow id."""
     template = saved("h3-cache")
@@ -256,7 +218,6 @@ def test_a_fresh_copy_of_a_template_shows_nothing_of_another_copy(ui):
     assert_empty(ui, CACHE)
 
 
-@classic
 def test_a_pass_keeps_its_number_names_its_sampler_and_says_if_it_was_reused(ui):
     ui.open(saved("h3-cache"))
     second_sampler = """first => {
@@ -279,7 +240,6 @@ def test_a_pass_keeps_its_number_names_its_sampler_and_says_if_it_was_reused(ui)
     assert "Pass 1 of 2 (SamplerCustomAdvanced #" in copied(ui, CACHE), "a title is the user's own"
 
 
-@classic
 def test_only_a_value_that_decides_a_result_is_an_edit(ui):
     """Other packs' nodes keep a result among their values, and some do work when a prompt is made."""
     ui.open(saved("h3-cache"))
@@ -302,7 +262,6 @@ def test_only_a_value_that_decides_a_result_is_an_edit(ui):
     assert edits == ["loras", "a wire"]
 
 
-@classic
 def test_another_packs_node_of_the_same_id_gets_no_summary(ui, server):
     workflow = saved("h3-strict-backend")
     ui.open(workflow, "ours")
@@ -315,7 +274,6 @@ def test_another_packs_node_of_the_same_id_gets_no_summary(ui, server):
     assert ui.edit("H3TestPause", "node => node.widgets?.length ?? 0") == 0
 
 
-@classic
 def test_a_report_that_came_while_the_page_was_closed_is_there_with_its_chart(ui, server):
     """So is a summary of another tab that an edit had dimmed."""
     ui.open(saved("h3-cache"), "edited")
@@ -340,7 +298,6 @@ def test_a_report_that_came_while_the_page_was_closed_is_there_with_its_chart(ui
     expect(text_of(ui, CACHE)).to_have_text(dimmed)
 
 
-@classic
 def test_the_properties_panel_shows_only_inputs_and_leaves_the_box_alone(ui):
     ui.open(saved("h3-cache"))
     assert ui.run() == "success"
@@ -419,6 +376,7 @@ def test_a_summary_in_a_subgraph_follows_the_values_on_the_subgraph_node(ui):
 def test_run_works_though_every_function_of_our_scripts_throws(pages):
     """As after an update of the front end that we have not foreseen."""
     ui = pages("newest")
+    ui.set("Comfy.VueNodes.Enabled", False)
     opening = re.compile(r"^( *(?:export |async |function )*(?!if|for|catch|guarded|constructor)\w+\(.*\) \{)$", re.M)
     sabotaged = []
 

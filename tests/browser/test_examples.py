@@ -7,37 +7,18 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from h3_kit import browser
 from h3_kit.demo import serve
 from h3_kit.server import PACKS
 from h3_kit.workflows.shrink import EXAMPLES, shrink_workflow
 from h3_kit.workflows.usual import Graph
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 HELP = {path.stem: path for pack in PACKS for path in sorted(pack.glob("*/web/docs/*.md"))}
 LAYOUTS = sorted(FIXTURES.glob("layouts/*.json"))
 BY_THEIR_CARDS = ("h3-cache", "stack-speed-lora")  # one of a pack, and one of the clone. The list is slow to draw.
 LEAST_ZOOM = 0.7  # in a window 1366 pixels wide. Below 0.57 the front end stops drawing the nodes' text.
 NARROWEST_PANEL = 235  # pixels, of the help's text
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")  # only that, because Playwright holds this thread's event loop while open
-def visited(request):
-    if browser.chromium() is None:
-        pytest.skip("needs Chromium on PATH")
-    server = request.getfixturevalue("comfyui")
-    with browser.front_end(server) as front_end:
-        front_end.visit(serve.address(server))
-        front_end.page.wait_for_function("app.rootGraph.findNodesByType('H3PacksCache').length")
-        yield front_end, front_end.prompt()
-
-
-@pytest.fixture
-def ui(visited):
-    with visited[0].without_script_errors() as front_end:
-        yield front_end
-    front_end.clear()
 
 
 def small(path, seed, steps=None):
@@ -98,8 +79,8 @@ def test_the_demo_lists_each_example_with_its_thumbnail(comfyui, name):
     assert served.content == EXAMPLES[name].with_suffix(".jpg").read_bytes()
 
 
-def test_the_address_of_serve_opens_the_cache_on_the_miniature(visited):
-    _, prompt = visited
+def test_the_address_of_serve_opens_the_cache_on_the_miniature(ui, first_prompts):
+    prompt = first_prompts["newest"]
     assert "H3PacksCache" in ours(prompt)
     assert Graph.checkpoint in [entry["inputs"].get("unet_name") for entry in prompt.values()]
 
@@ -123,16 +104,13 @@ def test_an_example_is_listed_and_opens_and_can_be_read_after_a_run(comfyui, ui,
     assert ours(ui.prompt()) == ours(before), "a summary is no input, or the next run would load the model anew"
 
 
+@pytest.mark.parametrize("ui", ["newest vue"], indirect=True)
 @pytest.mark.parametrize("name", ["h3-cache-compare", "stack-long-clip-16gb", "stack-speed-lora"])
 def test_the_fullest_examples_can_also_be_read_with_vue_nodes(ui, name):
     workflow = small(EXAMPLES[name], seed=250)
-    ui.set("Comfy.VueNodes.Enabled", True)
-    try:
-        ui.open(workflow)
-        assert ui.run() == "success"
-        assert_readable(ui, workflow)
-    finally:
-        ui.set("Comfy.VueNodes.Enabled", False)
+    ui.open(workflow)
+    assert ui.run() == "success"
+    assert_readable(ui, workflow)
 
 
 def distinct_frozen():
