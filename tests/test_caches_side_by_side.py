@@ -14,6 +14,12 @@ from h3_kit.survival import SHORT
 EIGHT = replace(SHORT, sampler="euler", steps=8)
 
 
+@pytest.fixture(scope="module")
+def model(shallow):
+    """Steps are counted here, so the weights need no training."""
+    return shallow
+
+
 def holding(model, threshold):
     return host.pack_node("h3-cache", "H3PacksCache").execute(model, threshold, reuse="hold").result[0]
 
@@ -44,8 +50,8 @@ def test_raylights_own_block_cache_is_noticed_while_it_is_on(model, shown, cache
 @pytest.mark.parametrize(
     ("cache", "block", "named"), [("cache", 0, True), ("block cache", 5, True), ("block cache", 0, False)]
 )
-def test_a_patch_of_a_block_that_is_left_out_is_named(model, shown, cache, block, named):
-    sample(wired(foreign.disturbed(model, block, lambda step, hidden: hidden), [cache]), EIGHT)
+def test_a_patch_of_a_block_that_is_left_out_is_named(trained, shown, cache, block, named):
+    sample(wired(foreign.disturbed(trained, block, lambda step, hidden: hidden), [cache]), EIGHT)
     assert ("were left out in those steps: h3_kit.foreign." in shown[-1]) == named
 
 
@@ -80,15 +86,15 @@ def test_without_a_plan_the_cache_goes_to_ram_unless_there_is_room(model, shown,
     assert ("of RAM" in shown[-1]) == (widths == 30)
 
 
-def test_four_steps_are_shortened_beside_sparse_attention_and_h3_fit(model, shown):
+def test_four_steps_are_shortened_beside_sparse_attention_and_h3_fit(trained, shown):
     def sparse_and_fit(base):
         node = host.pack_node("h3-strict-backend", "H3PacksStrictAttention")
         sparse = node.execute(base, mode="sparse", sparse_from_rows=0).result[0]
         return host.pack_node("h3-residency", "H3PacksFit").execute(sparse).result[0]
 
     job = Job(sampler="euler", steps=4, shape=Shape(4, 16, 16, 8))
-    stock, three = sample(model, job), sample(sparse_and_fit(model), replace(job, steps=3))
-    clip, evaluations = sample_counted(sparse_and_fit(wired(model, ["block cache"])), job)
+    stock, three = sample(trained, job), sample(sparse_and_fit(trained), replace(job, steps=3))
+    clip, evaluations = sample_counted(sparse_and_fit(wired(trained, ["block cache"])), job)
     assert evaluations == 3.5
     assert any("Left out" in text for text in shown)
     pairs = zip(clip.decibels_from(stock), three.decibels_from(stock), strict=True)

@@ -14,6 +14,7 @@ from h3_kit.bench.fidelity import TOLERATED_LOSS
 from h3_kit.miniature.clips import EMPTY_PROMPT
 from h3_kit.sampling import Job, Shape, sample, sample_counted
 from h3_kit.stack import CACHES, wired
+from h3_kit.survival import unpatched
 
 _draw = random.Random(0).choice
 # Cells where a cache has lost on some model, and a few drawn from all.
@@ -42,7 +43,7 @@ def test_no_cache_is_behind_fewer_steps(shown, set_up, steps, name):
 @pytest.mark.parametrize("run", [{"steps": 6}, {"steps": 8, "scheduler": "beta"}, {"steps": 7, "cfg": 3.0}], ids=str)
 def test_runs_in_which_skips_left_the_sound_behind_are_stocks(model, cache, run):
     job = Job(sampler="euler", shape=sweep.SHAPE, **run)
-    assert sample(wired(model, [cache]), job).equals(sample(model, job))
+    assert sample(wired(model, [cache]), job).equals(unpatched(model, job))
 
 
 @pytest.mark.parametrize("sampler", ["lms", "ipndm_v"])
@@ -87,9 +88,18 @@ def test_er_sde_skips_later_where_the_clip_is_decided_early(shown):
 
 def test_on_real_photographs_whose_first_steps_are_rough_eight_steps_cost_and_lose_nothing():
     try:
-        model = judge.load()
+        denoiser = judge.PhotoDenoiser()
     except host.UsageError as error:
         pytest.skip(str(error))
+    answers = {}
+
+    def velocity(latent, sigma):
+        """Two runs that agree ask the same, and each answer is slow."""
+        if (asked := (latent.cpu().numpy().tobytes(), sigma)) not in answers:
+            answers[asked] = denoiser.velocity(latent, sigma)
+        return answers[asked].clone()
+
+    model = judge.answering(velocity, velocity)
     job = Job(seed=101, steps=8, sampler="euler", shape=judge.SHAPE)
     clip, evaluations = sample_counted(wired(model, names=["cache"]), job)
     assert evaluations == 8

@@ -168,7 +168,7 @@ def test_the_leanest_way_keeps_a_part_of_the_work_in_ram_and_gives_the_same_clip
     with collected_facts() as facts:
         clip = sample(node(failures.on(model)), job)
     assert min(clip.decibels_from(sample(model, job))) >= 100
-    assert [each["mode"] for each in facts if "mode" in each][-1] == "ultra_low_vram"
+    assert facts[-1].get("mode") == ("ultra_low_vram" if node is low_vram else None)  # H3 Fit names only a planned one
     assert in_ram in shown[-1]
     assert savings(shown)[-1] == f"{in_ram}."
 

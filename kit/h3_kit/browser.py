@@ -260,8 +260,6 @@ def launched() -> Iterator[Browser]:
     with sync_playwright() as playwright:
         # A page's routes do not see what the browser fetches for itself, so no name resolves either.
         flags = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu"]
-        # The pages are short-lived, so optimising their scripts and collecting their garbage early would not pay.
-        flags.append("--js-flags=--no-turbofan --no-maglev --min-semi-space-size=64")
         yield playwright.chromium.launch(executable_path=chromium(), args=flags)
 
 

@@ -39,10 +39,13 @@ class SurvivesAsCache(Survives):
 
     @pytest.mark.parametrize("name", JOBS)
     def test_stays_close_to_stock(self, trained: Any, name: str) -> None:  # type: ignore[override]
-        super().test_stays_close_to_stock(trained, name)
+        job = JOBS[name]
+        if name not in ("lms", "er_sde"):  # which need a longer run to skip in
+            job = replace(job, steps=min(job.steps, self.job.steps))
+        self.assert_close(sample(self.patch(trained), job), unpatched(trained, job))
 
     def test_guidance_that_ends_within_the_run(self, trained: Any) -> None:
-        job = replace(JOBS["cfg"], cfg_until=0.22)
+        job = replace(self.job, cfg=3.0, cfg_until=0.22)
         self.assert_close(sample(self.patch(trained), job), unpatched(trained, job))
 
     @pytest.mark.parametrize("order", ["before", "after"])

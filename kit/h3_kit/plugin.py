@@ -24,7 +24,11 @@ def pytest_configure(config: pytest.Config) -> None:
     torch.set_num_threads(1)  # the tests run side by side, and torch's threads spin when they share a core
     gc.disable()  # until all is imported
     try:
-        host.boot()
+        # xdist's controller runs no test, and its workers start only when it is ready.
+        if config.getoption("numprocesses", None):
+            host.locate()
+        else:
+            host.boot()
     except host.UsageError as error:
         raise pytest.UsageError(error) from None
 

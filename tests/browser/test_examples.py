@@ -113,14 +113,24 @@ def test_the_fullest_examples_can_also_be_read_with_vue_nodes(ui, name):
     assert_readable(ui, workflow)
 
 
+def saved_forms(path):
+    """Each of our nodes as it was saved, with its sockets and its values."""
+    nodes = json.loads(path.with_name(path.name.replace(".api", "")).read_bytes())["nodes"]
+    return {
+        json.dumps([entry["type"], [socket["name"] for socket in entry["inputs"]], entry.get("widgets_values")])
+        for entry in nodes
+        if "H3Packs" in entry["type"]
+    }
+
+
 def distinct_frozen():
-    """The earliest of those in which our nodes were saved alike."""
-    found = {}
-    for path in sorted(FIXTURES.glob("frozen/*/*.api.json")):
-        nodes = json.loads(path.with_name(path.name.replace(".api", "")).read_bytes())["nodes"]
-        saved = [(entry["type"], entry.get("widgets_values")) for entry in nodes if "H3Packs" in entry["type"]]
-        found.setdefault(json.dumps(saved), path)
-    return list(found.values())
+    """A few, which together hold every form in which a node of ours was saved."""
+    forms = {path: saved_forms(path) for path in sorted(FIXTURES.glob("frozen/*/*.api.json"))}
+    left, chosen = set().union(*forms.values()), []
+    while left:
+        chosen.append(max(forms, key=lambda path: len(forms[path] & left)))
+        left -= forms[chosen[-1]]
+    return chosen
 
 
 @pytest.mark.parametrize("path", distinct_frozen(), ids=lambda path: f"{path.parent.name}/{path.name}")

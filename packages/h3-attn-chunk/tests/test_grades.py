@@ -131,13 +131,13 @@ def hooked_embedding(model, seen):
 
 @pytest.mark.parametrize("patch", [counting_override, counting_mlp, counting_projection, hooked_norm, hooked_embedding])
 def test_with_room_other_packs_code_is_called_as_stock_calls_it(low_vram, shown, patch):
-    stock, ours = [], []
-    expected = sample(patch(weights.random_model(WIDTHS, 2), stock), JOB)
+    stock, ours, job = [], [], replace(JOB, shape=Shape(2, 36, 36, 20))  # three chunks
+    expected = sample(patch(weights.random_model(WIDTHS, 2), stock), job)
     patched, state = low_vram(patch(weights.random_model(WIDTHS, 2), ours))
-    assert min(sample(patched, JOB).decibels_from(expected)) >= 100
+    assert min(sample(patched, job).decibels_from(expected)) >= 100
     assert (ours, state["streamed_blocks"], state["unproved"]) == (stock, 2, [])
     assert "cannot be proved" not in shown[-1]
-    assert peak(patched, JOB.shape) <= state["peak_bytes"]
+    assert peak(patched, job.shape) <= state["peak_bytes"]
 
 
 def test_with_room_a_kernel_in_the_place_of_the_hosts_is_called_as_stock_calls_it(narrow, low_vram, monkeypatch):

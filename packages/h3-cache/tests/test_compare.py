@@ -303,7 +303,7 @@ def test_a_plan_is_read_where_a_pack_has_made_one(model):
 
 @pytest.mark.card
 def test_the_peak_is_measured_on_a_card_and_a_stock_run_that_does_not_fit_is_a_finding(card):
-    model = weights.load(miniature.checkpoint())
+    model = weights.random_model(weights.SMALL, 2)
     job = replace(LARGE, steps=1)
     report = compare(model, low_vram(model), job).result[2]
     stock, patched = (float(peak) * 2**20 for peak in re.findall(r"measured (\S+) MiB", report))

@@ -467,7 +467,7 @@ def test_a_call_that_runs_out_of_memory_is_kept_once(model):
 
 
 def test_it_takes_no_vram(card):
-    model, peaks = weights.load(miniature.checkpoint()), []
+    model, peaks = weights.random_model(weights.SMALL, 2), []
     for sampled in (model, model, resuming(model), resuming(model)):
         torch.cuda.reset_peak_memory_stats()
         sample(sampled, JOB)

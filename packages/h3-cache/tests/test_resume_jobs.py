@@ -1,7 +1,7 @@
 """Which prompts H3 Resume takes for the same job, under the host's own executor."""
 
 import os
-import shutil
+import re
 import uuid
 from typing import NamedTuple
 
@@ -81,6 +81,12 @@ class Session:
         return Ran(clip, [each.get("reused_evaluations", 0) for each in facts], texts[-1] if texts else "")
 
 
+def first_two_blocks(path):
+    """And all that lies outside the blocks. No clip here needs a meaning."""
+    blocks = {name: re.match(r"(?:diffusion_model\.)?blocks\.(\d+)", name) for name in load_file(path)}
+    return {name: each for name, each in load_file(path).items() if not blocks[name] or int(blocks[name][1]) < 2}
+
+
 @pytest.fixture
 def session(tmp_path, monkeypatch):
     import folder_paths
@@ -90,7 +96,7 @@ def session(tmp_path, monkeypatch):
         monkeypatch.setattr(folder_paths, f"{name}_directory", str(tmp_path / name))
     for kind, source in (("diffusion_models", miniature.checkpoint()), ("loras", miniature.speed_lora(8))):
         (tmp_path / kind).mkdir()
-        shutil.copyfile(source, tmp_path / kind / "mine.safetensors")
+        save_file(first_two_blocks(source), tmp_path / kind / "mine.safetensors")
         monkeypatch.setitem(folder_paths.folder_names_and_paths, kind, ([str(tmp_path / kind)], {".safetensors"}))
     Image.new("RGB", (32, 32), "red").save(tmp_path / "input/picture.png")
     (tmp_path / "a_pack.py").write_text(A_PACK)

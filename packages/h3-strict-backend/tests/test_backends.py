@@ -27,6 +27,12 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 FIT = Target(GPU, torch.bfloat16, 128)
 
 
+@pytest.fixture(scope="module")
+def model(shallow):
+    """Kernels are compared here, so the weights need no training."""
+    return shallow
+
+
 def strict(model, mode):
     return host.pack_node("h3-strict-backend", "H3PacksStrictAttention").execute(model, mode).result[0]
 

@@ -27,6 +27,12 @@ STAND_INS = ("sage", "flash", "xformers")
 pytestmark = pytest.mark.usefixtures("pack")
 
 
+@pytest.fixture(scope="module")
+def model(shallow):
+    """Kernels are compared here, so the weights need no training."""
+    return shallow
+
+
 def strict(model, mode="fastest", **more):
     return host.pack_node("h3-strict-backend", "H3PacksStrictAttention").execute(model, mode, **more).result[0]
 

@@ -29,6 +29,12 @@ from h3_strict_backend.run import EarlierRuns, int8_at_risk
 JOB = replace(SHORT, steps=3)
 
 
+@pytest.fixture(scope="module")
+def model():
+    """Calls are counted here, so the weights need no training."""
+    return weights.random_model(weights.SMALL, 6)
+
+
 def strict(model, *mode):
     return host.pack_node("h3-strict-backend", "H3PacksStrictAttention").execute(model, *mode).result[0]
 
