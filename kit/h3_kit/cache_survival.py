@@ -38,7 +38,7 @@ class SurvivesAsCache(Survives):
         assert clip.equals(stock) != self._must_skip
 
     @pytest.mark.parametrize("name", JOBS)
-    def test_stays_close_to_stock(self, trained: Any, name: str) -> None:  # type: ignore[override]
+    def test_stays_close_to_stock(self, trained: Any, name: str) -> None:
         job = JOBS[name]
         if name not in ("lms", "er_sde"):  # which need a longer run to skip in
             job = replace(job, steps=min(job.steps, self.job.steps))
