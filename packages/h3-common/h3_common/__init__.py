@@ -1,5 +1,5 @@
 """What the h3-packs share. Each pack ships a private copy of this folder as `_common`.
 
-Packs of different ages run side by side, so they exchange only built-in values and callables, never these classes.
+So each pack has its own copy of every class: read what another pack hands over by its fields, and never test its class.
 A room imports only from those before it: `host`, `model`, `node`, `run`, `memory`, `caching`.
 """
