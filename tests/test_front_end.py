@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 import sys
+from collections import deque
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -37,8 +38,8 @@ def load(monkeypatch):
 
     monkeypatch.setattr(nodes, "EXTENSION_WEB_DIRS", {})
     monkeypatch.setattr(server, "routes", web.RouteTableDef())
-    monkeypatch.setattr(server, "h3_packs_front_end", None, raising=False)  # so that it is put back afterwards
-    del server.h3_packs_front_end
+    monkeypatch.setattr(server, "h3_packs", None, raising=False)  # so that its state of now is put back afterwards
+    del server.h3_packs
     names = (f"library_{number}" for number in SEEDS)
 
     def load(pack, extension="node.extension", version=None):
@@ -73,6 +74,18 @@ def test_the_pack_of_a_later_release_answers_for_all(load, later_first):
     for answer in front_end.shared(host.prompt_server())["answers"].values():
         library = answer.func.__module__.partition(".")[0]
         assert sys.modules[f"{library}.node.front_end"].VERSION == front_end.VERSION + 1
+
+
+def test_a_pack_of_release_0_3_that_loaded_first_keeps_what_it_writes_to_and_loses_the_scripts(load):
+    server = host.prompt_server()
+    answers = dict.fromkeys(["/h3-packs/summaries", "/h3-packs/open-graph", "/h3-packs/originals"])
+    server.h3_packs = {"version": 3, "answers": answers, "summaries": deque(), "originals": {}}
+    folder, routes = load(PACKS[0])
+    assert (folder / "graph.js").is_file()
+    assert routes == ["/h3-packs/queued", "/h3-packs/shown"]  # the host refuses a route that is added twice
+    assert answers["/h3-packs/summaries"](["x"])["x"]["format"] == 1
+    del server.h3_packs
+    assert front_end.shared(server).keys() >= {"version", "answers", "summaries", "originals"}  # if it loads later
 
 
 def test_the_saved_nodes_of_an_original_pack_are_left_alone_where_it_is_installed(monkeypatch):

@@ -40,7 +40,7 @@ class SpanResiduals:
         self._slots: dict[int, int] = {}  # computed step, oldest first, to its place in the store
         self._open_slot = 0
         self._absent: set[int] = set()  # steps that were answered from disk, and so left nothing in their place
-        self.samples: list[Tensor] = []  # of each stream of the latest residual
+        self.samples: list[Tensor] = []  # of each stream of the latest residual, on the CPU
         self.drift = 0.0  # how much the residual changed a step between the last two computed ones, in the worse stream
 
     @property
@@ -195,8 +195,7 @@ class BlockCache(ReplayingCache, Layer):
     def relearn(self, call: Call, lesson: Lesson) -> None:
         self.before_call(call)
         if self._learning:
-            device = call["timestep"].device
-            self._residuals.relearn(self._step, [lesson[stream].to(device) for stream in sorted(lesson)])
+            self._residuals.relearn(self._step, [lesson[stream] for stream in sorted(lesson)])
 
     def large_lessons(self) -> Collection[Hashable]:
         return [(each.name, step) for each in self._conditions.states() for step in self._still_needed(each)]

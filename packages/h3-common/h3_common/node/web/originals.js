@@ -19,7 +19,7 @@ function update(saved, { defaults, layouts, spellings }) {
 }
 
 app.registerExtension({
-  name: "h3-packs: originals",
+  name: "h3-packs.originals",
   async init() {
     originals = await (await api.fetchApi("/h3-packs/originals")).json();
   },

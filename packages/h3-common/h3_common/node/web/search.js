@@ -6,7 +6,7 @@ const LISTED_WORDS = 3;
 const titles = new Map(); // by the name in the list
 
 app.registerExtension({
-  name: "h3-packs: search",
+  name: "h3-packs.search",
   beforeRegisterVueAppNodeDefs(definitions) {
     for (const [index, { name, display_name: title, search_aliases: words }] of definitions.entries()) {
       if (!name.startsWith("H3Packs") || !words?.length) continue;

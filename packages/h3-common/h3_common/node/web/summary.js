@@ -63,7 +63,7 @@ async function afterQueueing({ detail }) {
 
 // The front end catches what these throw.
 app.registerExtension({
-  name: "h3-packs: summaries",
+  name: "h3-packs.summary",
   init: restoreTabs,
   setup() {
     document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
