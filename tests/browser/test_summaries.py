@@ -245,7 +245,7 @@ def test_only_a_value_that_decides_a_result_is_an_edit(ui):
     ui.open(saved("h3-cache"))
     edits = ui.page.evaluate(
         """async () => {
-            const {digest} = await import("/extensions/h3-packs-scripts/graph.js");
+            const {digest} = await import("/extensions/h3-packs-summary/graph.js");
             const [node] = app.rootGraph.findNodesByType("SaveVideo"), found = [];
             for (const name of ["videopreview", "loras"]) {
                 const widget = node.addWidget("text", name, {on: true}, () => {});
@@ -385,7 +385,7 @@ def test_run_works_though_every_function_of_our_scripts_throws(pages):
         sabotaged.append(count)
         route.fulfill(body=script, content_type="text/javascript")
 
-    ui.page.route("**/extensions/h3-packs-scripts/*.js", sabotage)
+    ui.page.route("**/extensions/h3-packs-summary/*.js", sabotage)
     try:
         ui.reload()
         assert sum(sabotaged) > 20
@@ -400,5 +400,5 @@ def test_run_works_though_every_function_of_our_scripts_throws(pages):
         ui.open(saved("h3-cache"))
         assert ui.run() == "success"
     finally:
-        ui.page.unroute("**/extensions/h3-packs-scripts/*.js")
+        ui.page.unroute("**/extensions/h3-packs-summary/*.js")
         ui.page.evaluate("window.broken = false")

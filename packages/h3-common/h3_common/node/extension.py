@@ -7,12 +7,12 @@ from .. import host
 from ..host.nodes import ComfyExtension
 from . import front_end, legacy, shown, summaries
 
-ROUTES = [
-    front_end.Route("POST", "/h3-packs/summaries", summaries.answer),
-    front_end.Route("POST", "/h3-packs/queued", shown.note_graph),
-    front_end.Route("POST", "/h3-packs/shown", shown.answer),
-    front_end.Route("GET", "/h3-packs/originals", legacy.answer),
-]
+ROUTES: front_end.Routes = {
+    ("POST", "/h3-packs/summaries"): summaries.answer,
+    ("POST", "/h3-packs/queued"): shown.note_graph,
+    ("POST", "/h3-packs/shown"): shown.answer,
+    ("GET", "/h3-packs/originals"): legacy.answer,
+}
 
 
 class Pack(ComfyExtension):
