@@ -1,4 +1,4 @@
-"""Stop a run that is noise or is not finite. The device is read once for each model call, and once for each step."""
+"""Read what a run has left on the device, once for each model call and each step. Stop it if that is noise or NaN."""
 
 import itertools
 import math

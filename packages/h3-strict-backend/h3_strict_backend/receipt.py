@@ -197,10 +197,10 @@ def _sparse_from_what_size(record: RunRecord) -> str | None:
 
 def _after_sparse_steps(settings: SparseSettings, facts: Facts) -> str:
     if facts.get("seconds_saved", 0) < 0:
-        fastest = Advice(tuning.TITLE, "runs", {"mode": "fastest"})
+        fastest = Advice(TITLE, "runs", {"mode": "fastest"})
         return f"On this GPU and clip, full attention is faster: {fastest.give()}."
     half = math.floor(round(50 * settings.ceiling, 6)) / 100
-    closer = Advice(tuning.TITLE, "leaves out less", {"max_sparse_error": half})
+    closer = Advice(TITLE, "leaves out less", {"max_sparse_error": half})
     return f"The clip differs from the one with full attention. If you see ripples or flicker, {closer.give()}."
 
 

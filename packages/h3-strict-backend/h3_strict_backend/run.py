@@ -14,7 +14,6 @@ from ._common.host import patches
 from ._common.model.attention import attention_of, owner
 from ._common.model.limits import stock_addressable
 from ._common.model.rows import STREAMS
-from ._common.model.schedule import Schedule
 from ._common.node.report import Reporter
 from ._common.run.declarations import LAYERS_KEY, declared
 from ._common.run.layer import BlockArgs, Call, Layer, Lesson, rows_of, sigma_of, snapshot
@@ -28,87 +27,6 @@ from .sparse.choice import dense_steps
 from .watch import AttentionWatch
 
 
-@dataclass(frozen=True)
-class Audit:
-    """Checks that every block which computes sends all of its attention through the override.
-
-    A *slot* is a block with another pack's replacement around it, if there is one. Our caches are outside it.
-    """
-
-    override: Override
-    schedule: Schedule
-    inner: int  # the values of q in a row
-    patched: bool  # whether another pack has replaced a block or its attention module
-
-    def enter_slot(self, call: Call, index: int, args: BlockArgs) -> None:
-        record: CallRecord = call["options"][RECORD_KEY]
-        record.block, record.block_ran = index, False
-        if index in call["foreign"] or self.patched:
-            parts = call["net"].blocks[index].modules()
-            qkv = [part.qkv_proj.weight for part in parts if hasattr(part, "qkv_proj")]
-            record.watch = AttentionWatch(qkv, len(args["img"]), call["net"].hidden_size, self.inner).__enter__()
-        record.counted_from = [_counts(record)]
-
-    def enter_block(self, call: Call, index: int, args: BlockArgs) -> None:
-        """A replacement may run the block twice, on fewer rows, or with other options."""
-        require_slot(self.override, args["transformer_options"], index)
-        record: CallRecord = call["options"][RECORD_KEY]
-        record.in_block = record.block_ran = True
-        record.counted_from.append(_counts(record))
-
-    def leave_block(self, call: Call, index: int, args: BlockArgs) -> None:
-        """The block is judged alone, so that a control block's attention in the same slot cannot count for it."""
-        call["options"][RECORD_KEY].in_block = False
-        self._require_all(call, index, args)
-
-    def leave_slot(self, call: Call, index: int, args: BlockArgs) -> None:
-        record: CallRecord = call["options"][RECORD_KEY]
-        idle = not (record.watch and record.watch.computed) and record.found.queries == record.counted_from[0][0]
-        if not record.block_ran and index in call["foreign"] and idle:
-            record.found.skipped += 1
-        else:
-            if not record.block_ran:
-                self._require_all(call, index, args)
-            record.found.blocks += 1
-        stop_watching(record)
-
-    def _require_all(self, call: Call, index: int, args: BlockArgs) -> None:
-        """A block may compute only some rows, such as the sound's. Its output projection shows how many."""
-        record: CallRecord = call["options"][RECORD_KEY]
-        queries, finished = (now - then for now, then in zip(_counts(record), record.counted_from[-1], strict=True))
-        del record.counted_from[1:]
-        ours, computed = queries // self.inner, min(len(args["img"]), finished or len(args["img"]))
-        if ours >= computed:
-            return
-        share = f"the attention of only {ours:,} of its {computed:,} rows" if ours else "none of its attention"
-        step, mode = self.schedule.step_of(sigma_of(call)), self.override.mode
-        raise RuntimeError(
-            f"In step {step + 1} of {self.schedule.steps}, block {index} sent {share} through {mode}: "
-            f"{', and '.join(_suspects(call, index, args)) or 'another pack has patched or compiled it'}. "
-            f"{one_must_go()} A Sage patch is not needed: mode sage runs that kernel."
-        )
-
-
-def stop_watching(record: CallRecord) -> None:
-    watch, record.watch, record.block = record.watch, None, None
-    if watch:
-        watch.__exit__(None, None, None)
-
-
-def _counts(record: CallRecord) -> tuple[int, int]:
-    return record.found.queries, record.watch.finished_rows if record.watch else 0
-
-
-def _suspects(call: Call, index: int, args: BlockArgs) -> list[str]:
-    parts = dict(host.model.uncompiled(call["net"].blocks[index]).named_modules())
-    suspects = {"block slot": call["foreign"].get(index), "attention": args.get("attention")}
-    for name, place in (("", "forward"), ("attn", "attn.forward")):
-        # Undoing an object patch leaves the module's own method as an attribute, so having one proves nothing.
-        if name in parts and inspect.getmodule(parts[name].forward) is not inspect.getmodule(host.model.h3_class()):
-            suspects[place] = parts[name].forward
-    return [f"its {place} is held by {owner(patch)}" for place, patch in suspects.items() if patch is not None]
-
-
 @dataclass
 class EarlierRuns:
     """All that the pack remembers until ComfyUI stops. It holds no tensor."""
@@ -120,13 +38,13 @@ class EarlierRuns:
 
 @contextmanager
 def verified(override: Override, reporter: Reporter, earlier: EarlierRuns, run: Run) -> Iterator[None]:
-    verifier = Verifier(override, run)
+    verifier, prefers = Verifier(override, run), host.attention.prefers_attention(run.net)
     try:
         require_slot(override, run.options)
-        if host.attention.prefers_attention(run.net):
+        if prefers:
             reporter.warn(REPLACES_PREFERRED)
         run.add_layer(Stage.VERIFY, verifier)
-        run.add_layer(Stage.COUNT, BlockVerifier(verifier.audit))
+        run.add_layer(Stage.COUNT, BlockVerifier(verifier))
         # It goes outermost, to see each step once and the result as it is returned, even if a cache replays steps.
         host.options.add_wrapper(run.options, "sampler_sample", RECORD_KEY, verifier.sample, outermost=True)
         yield
@@ -140,7 +58,6 @@ def verified(override: Override, reporter: Reporter, earlier: EarlierRuns, run: 
         return
     settings, node = _settings(override, record, run.net), (_workflow(), reporter.node_id)
     before = earlier.settings.get(node, [])
-    prefers = host.attention.prefers_attention(run.net)
     receipt = Receipt(override, record, verifier.steps, settings, before, int8_at_risk(run.net, record), prefers)
     earlier.settings[node] = [*(other for other in before if other != settings), settings]
     if change := receipt.change():
@@ -149,17 +66,19 @@ def verified(override: Override, reporter: Reporter, earlier: EarlierRuns, run: 
 
 
 class Verifier(Layer):
-    """The layer outside other packs' block replacements, and the judge of each step."""
+    """Checks that every block which computes sends all of its attention through the override, and judges each step.
+
+    It lies around each *slot*: a block with another pack's replacement, if there is one. Our caches are outside it.
+    """
 
     def __init__(self, override: Override, run: Run) -> None:
-        self._override, self._schedule, self._peaks = override, run.schedule, checks.Peaks()
+        self.override, self._schedule, self._peaks = override, run.schedule, checks.Peaks()
         attn, replaced = attention_of(run.net), patches.replaced_parts(run.model)
         self._may_move = not replaced and not patches.replaced_forward(run.model)
         modes = (pack.get("memory_mode", "") for pack in declared(run.model_options).values())
         self._calls, self._first_sparse = max((tuning.GROUPED_CALLS.get(mode, 1) for mode in modes), default=1), 0
-        self.audit = Audit(
-            override, run.schedule, attn.heads * attn.head_dim, bool(replaced.keys() & {"block", "attn"})
-        )
+        self._inner = attn.heads * attn.head_dim  # the values of q in a row
+        self._patched = bool(replaced.keys() & {"block", "attn"})  # by another pack
         self.record = RunRecord()
         self.steps = 0
 
@@ -167,10 +86,10 @@ class Verifier(Layer):
         return snapshot(self.record, self._peaks)
 
     def before_call(self, call: Call) -> None:
-        require_slot(self._override, call["options"])
+        require_slot(self.override, call["options"])
         record = call["options"][RECORD_KEY] = CallRecord(self.record, rows=rows_of(call))
-        if self._override.sparse:
-            record.sparse = self._sparse_call(call, self._override.sparse)
+        if self.override.sparse:
+            record.sparse = self._sparse_call(call, self.override.sparse)
         for latent in call["latents"]:
             self._peaks.note(checks.INPUT, latent)
 
@@ -178,19 +97,49 @@ class Verifier(Layer):
         return False
 
     def before_block(self, call: Call, index: int, args: BlockArgs) -> None:
-        if (sparse := call["options"][RECORD_KEY].sparse) and not sparse.blocks and args.get("layout"):
-            sparse.layout = args["layout"]  # Later hosts give the one that they use, also in a context window.
-        self.audit.enter_slot(call, index, args)
+        record: CallRecord = call["options"][RECORD_KEY]
+        if record.sparse and not record.sparse.blocks and args.get("layout"):
+            record.sparse.layout = args["layout"]  # Later hosts give the one that they use, also in a context window.
+        record.block, record.block_ran = index, False
+        if index in call["foreign"] or self._patched:
+            parts = call["net"].blocks[index].modules()
+            qkv = [part.qkv_proj.weight for part in parts if hasattr(part, "qkv_proj")]
+            record.watch = AttentionWatch(qkv, len(args["img"]), call["net"].hidden_size, self._inner).__enter__()
+        record.counted_from = [_counts(record)]
 
     def after_block(self, call: Call, index: int, args: BlockArgs, result: BlockArgs) -> None:
-        self.audit.leave_slot(call, index, args)
+        record: CallRecord = call["options"][RECORD_KEY]
+        idle = not (record.watch and record.watch.computed) and record.found.queries == record.counted_from[0][0]
+        if not record.block_ran and index in call["foreign"] and idle:
+            record.found.skipped += 1
+        else:
+            if not record.block_ran:
+                self.require_all(call, index, args)
+            record.found.blocks += 1
+        _stop_watching(record)
+
+    def require_all(self, call: Call, index: int, args: BlockArgs) -> None:
+        """A block may compute only some rows, such as the sound's. Its output projection shows how many."""
+        record: CallRecord = call["options"][RECORD_KEY]
+        queries, finished = (now - then for now, then in zip(_counts(record), record.counted_from[-1], strict=True))
+        del record.counted_from[1:]
+        ours, computed = queries // self._inner, min(len(args["img"]), finished or len(args["img"]))
+        if ours >= computed:
+            return
+        share = f"the attention of only {ours:,} of its {computed:,} rows" if ours else "none of its attention"
+        step, mode = self._schedule.step_of(sigma_of(call)), self.override.mode
+        raise RuntimeError(
+            f"In step {step + 1} of {self._schedule.steps}, block {index} sent {share} through {mode}: "
+            f"{', and '.join(_suspects(call, index, args)) or 'another pack has patched or compiled it'}. "
+            f"{one_must_go()} A Sage patch is not needed: mode sage runs that kernel."
+        )
 
     def after_call(self, call: Call, output: list[Tensor]) -> None:
         record: CallRecord = call["options"][RECORD_KEY]
         for name, stream in zip(STREAMS, output, strict=False):
             self._peaks.note(f"model's {name} output", stream)
-        dense_mode = self.record.backend or record.found.backend or self._override.mode
-        checks.conclude(record, dense_mode, self.audit.inner)
+        dense_mode = self.record.backend or record.found.backend or self.override.mode
+        checks.conclude(record, dense_mode, self._inner)
         self.record.add(record.found)
 
     def lesson(self, call: Call) -> Lesson:
@@ -201,7 +150,7 @@ class Verifier(Layer):
 
     def end_call(self, call: Call) -> None:
         if record := call["options"].pop(RECORD_KEY, None):
-            stop_watching(record)
+            _stop_watching(record)
 
     def sample(
         self,
@@ -222,7 +171,7 @@ class Verifier(Layer):
             self.steps += 1
             return None if callback is None else callback(step, denoised, *rest)
 
-        if self._override.sparse and self._schedule.steps > 0:
+        if self.override.sparse and self._schedule.steps > 0:
             self._first_sparse = dense_steps(self._schedule, adds_noise=bool(noise.any()))
         try:
             result = executor(model_wrap, sigmas, extra_args, on_step, noise, *args, **kwargs)
@@ -241,7 +190,7 @@ class Verifier(Layer):
         step = max(begun, default=0)
         return SparseCall(
             settings,
-            self._override.heads,
+            self.override.heads,
             call["latents"][0].device,
             call["payload"].get("layout"),
             self.record.roughness,
@@ -255,7 +204,7 @@ class Verifier(Layer):
 
     def _require_finite(self, step: int) -> None:
         if name := self._peaks.first_fault():
-            mode = _mode(self._override, self.record)
+            mode = _mode(self.override, self.record)
             cause = checks.likely_cause(name, step, self._schedule.sigmas, "float16" in self.record.types, mode)
             raise RuntimeError(f"By {self._step(step)}, the {name} is not finite (NaN or inf). Likely cause: {cause}")
 
@@ -280,23 +229,49 @@ class Verifier(Layer):
 class BlockVerifier(Layer):
     """The layer inside other packs' replacements, which sees each call of the host's own block and moves its rows."""
 
-    def __init__(self, audit: Audit) -> None:
-        self._audit = audit
+    def __init__(self, verifier: Verifier) -> None:
+        self._verifier = verifier
 
     def reads_rows(self, call: Call, index: int) -> bool:
         return False
 
     def before_block(self, call: Call, index: int, args: BlockArgs) -> None:
-        self._audit.enter_block(call, index, args)
-        if (sparse := call["options"][RECORD_KEY].sparse) and not _is_read_inside(call, index):
-            sparse.enter_block(index, args)
+        """A replacement may run the block twice, on fewer rows, or with other options."""
+        require_slot(self._verifier.override, args["transformer_options"], index)
+        record: CallRecord = call["options"][RECORD_KEY]
+        record.in_block = record.block_ran = True
+        record.counted_from.append(_counts(record))
+        if record.sparse and not _is_read_inside(call, index):
+            record.sparse.enter_block(index, args)
 
     def after_block(self, call: Call, index: int, args: BlockArgs, result: BlockArgs) -> None:
-        self._audit.leave_block(call, index, args)
+        """The block is judged alone, so that a control block's attention in the same slot cannot count for it."""
+        call["options"][RECORD_KEY].in_block = False
+        self._verifier.require_all(call, index, args)
         if (sparse := call["options"][RECORD_KEY].sparse) and sparse.in_order:
             last = index + 1 == len(call["net"].blocks)
             is_read = last or call["foreign"].keys() & {index, index + 1} or _is_read(call, index + 1)
             sparse.leave_block(args, result, bool(is_read) or _is_read_inside(call, index + 1))
+
+
+def _stop_watching(record: CallRecord) -> None:
+    watch, record.watch, record.block = record.watch, None, None
+    if watch:
+        watch.__exit__(None, None, None)
+
+
+def _counts(record: CallRecord) -> tuple[int, int]:
+    return record.found.queries, record.watch.finished_rows if record.watch else 0
+
+
+def _suspects(call: Call, index: int, args: BlockArgs) -> list[str]:
+    parts = dict(host.model.uncompiled(call["net"].blocks[index]).named_modules())
+    suspects = {"block slot": call["foreign"].get(index), "attention": args.get("attention")}
+    for name, place in (("", "forward"), ("attn", "attn.forward")):
+        # Undoing an object patch leaves the module's own method as an attribute, so having one proves nothing.
+        if name in parts and inspect.getmodule(parts[name].forward) is not inspect.getmodule(host.model.h3_class()):
+            suspects[place] = parts[name].forward
+    return [f"its {place} is held by {owner(patch)}" for place, patch in suspects.items() if patch is not None]
 
 
 def _is_read(call: Call, index: int, beyond: int = 0) -> bool:

@@ -1,4 +1,4 @@
-"""Every number in this pack that was chosen, with its reason. None was measured on a GPU or on real H3.
+"""This pack's chosen numbers, each with its reason. None was measured on a GPU or on real H3.
 
 An *error* is the norm of a kernel's difference from exact attention, as a share of that attention's norm. The
 published errors that are quoted here have their sources in docs/benchmarks/attention.md.

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._common.model.rows import STREAM_WORDS
 from .comparison import ComparedClips
-from .report import STREAM_WORDS
 
 _COLOURS = ("#0072b2", "#d55e00")  # for each stream
 _LEAST_ERROR = 1e-4  # per cent: where an exact step is drawn on the log scale

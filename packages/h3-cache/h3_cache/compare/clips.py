@@ -20,6 +20,11 @@ from ..resume.digest import digest
 from .host import make_guider, sample
 
 PACK = "h3-cache compare"
+_MOST_CLIPS = 4  # of one model, in RAM: the full run, and the last few with fewer steps
+
+# The stock model's clips are kept, so that trying another setting of a patch samples only what is new. Each has what
+# decides it, and the longest unused come first. They go when ComfyUI drops the model.
+_kept: weakref.WeakKeyDictionary[Any, list[tuple[Any, "SampledClip"]]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -108,13 +113,6 @@ def sample_clip(
     if clip.samples is None:
         out_of_memory.return_freed_memory()
     return clip
-
-
-_MOST_CLIPS = 4  # of one model, in RAM: the full run, and the last few with fewer steps
-
-# The stock model's clips are kept, so that trying another setting of a patch samples only what is new. Each has what
-# decides it, and the longest unused come first. They go when ComfyUI drops the model.
-_kept: weakref.WeakKeyDictionary[Any, list[tuple[Any, SampledClip]]] = weakref.WeakKeyDictionary()
 
 
 def recipe(model: Any, request: ClipRequest, sigmas: Tensor) -> Any:

@@ -14,6 +14,7 @@ from .. import tuning
 from .._common import host
 from .._common.model.attention import OVERRIDE_SLOT, owner
 from .._common.model.detect import compute_dtype
+from .._common.model.rows import STREAM_WORDS
 from .._common.node.advice import Advice
 from .._common.node.facts import Facts
 from .._common.node.report import log, size
@@ -21,7 +22,6 @@ from .._common.run.declarations import Declaration, declared
 from .clips import ClipRequest, SampledClip
 from .comparison import ComparedClips, Score
 
-STREAM_WORDS = ("picture", "sound")  # a video maker's words for the streams, in their order
 _CLOSENESS = (
     (tuning.VERY_CLOSE_DB, "very close to the stock clip"),
     (tuning.CLOSE_DB, "close to the stock clip"),
@@ -40,6 +40,50 @@ class PatchKind(Enum):
     NONE = auto()
     CACHE = auto()  # of ours, and nothing else of ours
     OTHER = auto()
+
+
+def describe(comparison: ComparedClips, stock: Any, patched: Any, request: ClipRequest, title: str) -> str:
+    """The verdict, the figures, and what they were measured on."""
+    every = {"stock": comparison.stock, _PATCHED: comparison.patched, "fewer steps": comparison.fewer}
+    clips = {name: clip for name, clip in every.items() if clip is not None}
+    results = {name: comparison.score(clip) for name, clip in clips.items()}
+    patch = _kind_of_patch(stock, patched)
+    function = getattr(request.sampler, "sampler_function", type(request.sampler))
+    sampler = getattr(function, "__name__", "custom").removeprefix("sample_")
+    lines = [
+        *verdict(results["stock"], results[_PATCHED], results.get("fewer steps"), comparison.same_cost, patch, title),
+        "",
+        "| Run | Steps | Work | Seconds | Picture change | Sound change |",
+        "|---|---|---|---|---|---|",
+        *(_row(name, result, results["stock"]) for name, result in results.items() if result.finite),
+        "",
+        f"- Peak memory, stock: {_peak_memory(comparison.stock)}",
+        f"- Peak memory, patched: {_peak_memory(comparison.patched)}",
+        f"- Patches on stock: {_patches(stock)}",
+        f"- Patches on patched: {_patches(patched)}",
+        f"- Sampling: {sampler}, seed {request.noise.seed}, cfg {request.cfg:g}",
+        f"- Size: {_shape(comparison.patched)}",
+        f"- Model: {comparison.patched.depth} blocks, {size(stock.model_size())} of weights, computing in "
+        f"{str(compute_dtype(stock)).removeprefix('torch.')}{', Dynamic VRAM' * stock.is_dynamic()}",
+        f"- Device: {_device(stock.load_device)}, {size(host.memory.system_ram()[0])} of RAM, {platform.system()}",
+        f"- Versions: {host.installed.versions_line()}",
+        "- Work is counted in whole steps. A change is the distance from the stock clip, before it is decoded.",
+        "- Peak memory leaves out the model's weights.",
+    ]
+    if reused := [name for name, clip in clips.items() if clip.reused]:
+        lines.append(f"- Kept from an earlier comparison, and timed then: {', '.join(reused)}")
+    return "\n".join(lines)
+
+
+def facts(comparison: ComparedClips) -> Facts:
+    """Of the patched run."""
+    score = comparison.score(comparison.patched)
+    found = Facts(evaluations=score.work)
+    if comparison.stock.streams:
+        found["error"] = dict(zip(STREAM_WORDS, map(distance, score.decibels), strict=False))
+    if score.peak_bytes is not None:
+        found["peak_bytes"] = score.peak_bytes
+    return found
 
 
 def verdict(
@@ -158,50 +202,6 @@ def _plain(steps: int) -> str:
 
 def _broken(result: Score) -> str:
     return " and ".join(word for word, finite in zip(STREAM_WORDS, result.finite, strict=False) if not finite)
-
-
-def describe(comparison: ComparedClips, stock: Any, patched: Any, request: ClipRequest, title: str) -> str:
-    """The verdict, the figures, and what they were measured on."""
-    every = {"stock": comparison.stock, _PATCHED: comparison.patched, "fewer steps": comparison.fewer}
-    clips = {name: clip for name, clip in every.items() if clip is not None}
-    results = {name: comparison.score(clip) for name, clip in clips.items()}
-    patch = _kind_of_patch(stock, patched)
-    function = getattr(request.sampler, "sampler_function", type(request.sampler))
-    sampler = getattr(function, "__name__", "custom").removeprefix("sample_")
-    lines = [
-        *verdict(results["stock"], results[_PATCHED], results.get("fewer steps"), comparison.same_cost, patch, title),
-        "",
-        "| Run | Steps | Work | Seconds | Picture change | Sound change |",
-        "|---|---|---|---|---|---|",
-        *(_row(name, result, results["stock"]) for name, result in results.items() if result.finite),
-        "",
-        f"- Peak memory, stock: {_peak_memory(comparison.stock)}",
-        f"- Peak memory, patched: {_peak_memory(comparison.patched)}",
-        f"- Patches on stock: {_patches(stock)}",
-        f"- Patches on patched: {_patches(patched)}",
-        f"- Sampling: {sampler}, seed {request.noise.seed}, cfg {request.cfg:g}",
-        f"- Size: {_shape(comparison.patched)}",
-        f"- Model: {comparison.patched.depth} blocks, {size(stock.model_size())} of weights, computing in "
-        f"{str(compute_dtype(stock)).removeprefix('torch.')}{', Dynamic VRAM' * stock.is_dynamic()}",
-        f"- Device: {_device(stock.load_device)}, {size(host.memory.system_ram()[0])} of RAM, {platform.system()}",
-        f"- Versions: {host.installed.versions_line()}",
-        "- Work is counted in whole steps. A change is the distance from the stock clip, before it is decoded.",
-        "- Peak memory leaves out the model's weights.",
-    ]
-    if reused := [name for name, clip in clips.items() if clip.reused]:
-        lines.append(f"- Kept from an earlier comparison, and timed then: {', '.join(reused)}")
-    return "\n".join(lines)
-
-
-def facts(comparison: ComparedClips) -> Facts:
-    """Of the patched run."""
-    score = comparison.score(comparison.patched)
-    found = Facts(evaluations=score.work)
-    if comparison.stock.streams:
-        found["error"] = dict(zip(STREAM_WORDS, map(distance, score.decibels), strict=False))
-    if score.peak_bytes is not None:
-        found["peak_bytes"] = score.peak_bytes
-    return found
 
 
 def _kind_of_patch(stock: Any, patched: Any) -> PatchKind:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -61,14 +61,10 @@ class Sampling:
     start: StartingPoint
     _watch: BlockWatch
     _agree: Callable[[float], float]
-    _found: SamplerTraits | str | None = None
 
+    @cached_property
     def traits(self) -> SamplerTraits | str:
         """From one rehearsal, or else why no replay can be right, here or in a process that samples with this one."""
-        self._found = self._found or self._rehearsed()
-        return self._found
-
-    def _rehearsed(self) -> SamplerTraits | str:
         traits, refusal = SamplerTraits(self.schedule.sigmas[:-1]), None
         if self.schedule.steps < 3:  # an audit needs two computed steps, and a skip one after it
             return traits
@@ -90,9 +86,11 @@ class Sampling:
 class Cache(Skipper):
     """One cache in one run. A subclass says what it would save, how it skips a step, and how it went."""
 
+    verb = "Skipped"
     recovers = True  # whether work that runs out of memory may be done again, after the cache has moved to RAM
 
     def __init__(self, run: Run, title: str, store: Store, span: range | None = None) -> None:
+        """`span` has the blocks that it leaves out, if the model runs at all in a skipped step."""
         self.run, self.title, self.store, self.span = run, title, store, span
         self.watch = BlockWatch()
         self.outcome = SkipRecord(run.schedule.steps, _refusal_before_sampling(run))
@@ -150,7 +148,7 @@ class ReplayingCache(Cache):
         self.outcome = outcome = SkipRecord(sampling.schedule.steps)
         self._outcomes.append(outcome)
         in_threads = sampling.sampler.on_several_gpus and self.span is not None
-        traits = SEVERAL_GPUS if in_threads else sampling.traits()
+        traits = SEVERAL_GPUS if in_threads else sampling.traits
         if isinstance(traits, str):
             outcome.refusal = traits
             return 0
@@ -239,11 +237,8 @@ def _taking_part(pack: str, cache: Cache) -> Iterator[None]:
     run.options.setdefault(_KEY, {})[pack] = cache
     # Whichever cache comes last provides the wrapper for all.
     host.options.add_wrapper(run.options, "sampler_sample", _KEY, partial(_sample, cache))
-    try:
-        with recovering(run) if cache.recovers else nullcontext():
-            yield
-    finally:
-        del run.options["wrappers"]["sampler_sample"][_KEY], run.options[_KEY]  # or the options and we form a cycle
+    with recovering(run) if cache.recovers else nullcontext():
+        yield
 
 
 def _sample(own: Cache, *arguments: Any, moved_inside: bool = False, **keywords: Any) -> Tensor:

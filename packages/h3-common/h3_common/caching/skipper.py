@@ -22,9 +22,7 @@ Learnt = TypeVar("Learnt")
 class Skipper:
     """How a step is skipped. This one skips all of it. A subclass may have the model compute a cheaper guess."""
 
-    verb = "Skipped"
     correction = 1.0  # how far a guess is moved towards the curve through the steps on either side of it
-    span: range | None = None  # the blocks that it leaves out, if the model runs at all in a skipped step
 
     def agree(self, value: float) -> float:
         """The largest of the values that the processes which sample together give here. They then skip alike."""

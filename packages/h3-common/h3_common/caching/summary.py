@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from ..model.rows import STREAM_WORDS
 from ..model.schedule import Schedule
 from ..node.advice import Advice
 from ..node.facts import Facts
@@ -15,7 +16,6 @@ from .skip_plan import ROUTINE, SkipPlan, Verdict
 STOPPED_EARLY = "The run stopped early, so there is nothing to report."
 AS_WITHOUT = "Every step ran in full, as without this node."
 BAD_GUESS = "a guess turned out much further off than expected"
-_STREAM_WORDS = ("picture", "sound")
 
 
 @dataclass
@@ -42,7 +42,7 @@ class SkipRecord:
     @property
     def largest_corrections(self) -> dict[str, float]:
         """Of each stream, as a share of what is tolerated."""
-        return dict(zip(_STREAM_WORDS, map(max, zip(*self.risks.values(), strict=True)), strict=False))
+        return dict(zip(STREAM_WORDS, map(max, zip(*self.risks.values(), strict=True)), strict=False))
 
     def facts(self, share: float) -> Facts:
         """A skipped step saves this `share` of an evaluation."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 STREAMS = ("video", "audio")  # the order of the model's inputs and outputs
+STREAM_WORDS = ("picture", "sound")  # a video maker's words for them
 
 
 class Rows(NamedTuple):

@@ -20,7 +20,7 @@ def reporting_schema(category: str = CATEGORY, **fields: Any) -> io.Schema:
 
 
 def check_widgets(node: Any, given: Mapping[str, Any]) -> None:
-    """Refuse a value in `given` that the node's schema does not allow. The server does too, but a script skips it."""
+    """Refuse a value in `given` that the schema does not allow. The server checks no linked value, nor a script's."""
     for widget in (each for each in node.define_schema().inputs if each.id in given):
         name, value, whole = widget.id, given[widget.id], isinstance(widget, io.Int.Input)
         if isinstance(widget, io.Combo.Input) and not (isinstance(value, str) and value in widget.options):

@@ -33,7 +33,7 @@ class Reading:
 def gauge(run: Run) -> Reading:
     """Call it on entering a run's scope. The reading is complete when the run has ended."""
     reading = Reading(run.schedule.steps)
-    measure = partial(_measure, reading, identity(run), run.model.load_device)  # `run` itself would make a cycle
+    measure = partial(_measure, reading, identity(run), run.model.load_device)
     host.options.add_wrapper(run.options, "sampler_sample", f"h3_packs.gauge.{id(reading)}", measure, outermost=True)
     return reading
 

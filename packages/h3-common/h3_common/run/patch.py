@@ -1,4 +1,4 @@
-"""Patch a clone, and give each of its sampling runs a scope of its own."""
+"""Patch a clone, and give each of its sampling runs a scope of its own, in which the pack sees that `Run`."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -44,6 +44,10 @@ class Run:
     @property
     def options(self) -> host.Options:
         return self.model_options["transformer_options"]
+
+    @property
+    def conditions(self) -> list[dict[str, Any]]:
+        return [condition for listed in self.guider.conds.values() for condition in listed]
 
     def add_layer(self, rank: int, layer: Layer, *, steady: bool = False) -> None:
         """Add a `Layer` to the block loop of this run, at the `Stage` given as `rank`.
@@ -118,28 +122,22 @@ def _scoped(
         own.clear()
 
 
-@dataclass(frozen=True)
-class TellIgnored:
-    """An OUTER_SAMPLE wrapper. It waits for a run, because the earlier node may also feed another sampler."""
-
-    earlier: tuple[Callable[[str], None], ...]
-    later_title: str
-
-    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        for show_ignored in self.earlier:
-            show_ignored(self.later_title)
-        return executor(*args, **kwargs)
-
-
 def supersede_earlier_nodes(model_options: dict[str, Any], pack: str, reporter: Reporter) -> None:
     """Of two nodes of `pack` on one model only the later applies. The earlier one says so, in each run."""
     nodes = model_options.setdefault(_NODES_KEY, {})
     earlier = nodes.get(pack, ())
     nodes[pack] = (*earlier, reporter.show_ignored)
+
+    def tell_earlier(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        """It waits for a run, because the earlier node may also feed another sampler."""
+        for show_ignored in earlier:
+            show_ignored(reporter.title)
+        return executor(*args, **kwargs)
+
     if earlier:
         reporter.warn(f"This model already has a node of {pack}: only this later one applies.")
         options = model_options.setdefault("transformer_options", {})
-        host.options.add_wrapper(options, "outer_sample", f"{_NODES_KEY}.{pack}", TellIgnored(earlier, reporter.title))
+        host.options.add_wrapper(options, "outer_sample", f"{_NODES_KEY}.{pack}", tell_earlier)
 
 
 def current_plan(run: Run) -> Plan | None:

@@ -22,6 +22,12 @@ from .backends import Unavailable
 from .kernel import Kernel
 from .needs import Lack, Target, device_name
 
+FASTEST = "fastest"
+
+# The first contest for each device, type and head size. Later runs choose from its figures and time nothing, so the
+# noise in timings cannot make two segments differ, whichever nodes sample them.
+RankingsByDevice = dict[tuple[str, torch.dtype, int], "Ranking"]
+
 
 @dataclass
 class Measurement:
@@ -147,7 +153,7 @@ class Contest:
                     del result
                 except Exception as error:  # noqa: BLE001  (whatever a kernel raises is the result of its trial)
                     # The error's own words may hold a path, so only the log gets them.
-                    log.info("[%s] %s failed its trial: %s", tuning.TITLE, one.mode, error)
+                    log.info("[%s] %s failed its trial: %s", TITLE, one.mode, error)
                     failed = (
                         error.what_happened if isinstance(error, FellBack) else f"failed with {type(error).__name__}"
                     )
@@ -170,13 +176,6 @@ def _in_window(streams: dict[str, Span], start: int, rows: int) -> dict[str, Spa
 def _wait_for(device: torch.device) -> None:
     """Reading one value waits for all work queued before it, on any kind of device."""
     torch.zeros((), device=device).item()
-
-
-FASTEST = "fastest"
-
-# The first contest for each device, type and head size. Later runs choose from its figures and time nothing, so the
-# noise in timings cannot make two segments differ, whichever nodes sample them.
-RankingsByDevice = dict[tuple[str, torch.dtype, int], Ranking]
 
 
 @dataclass(frozen=True, eq=False)
