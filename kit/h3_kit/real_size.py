@@ -13,6 +13,7 @@ from . import host, miniature, sampling, weights
 from .sampling import Job, Shape
 
 GIB = 2**30
+_USUAL_INT8 = {"per_channel": True, "convrot": True, "convrot_groupsize": 256}  # as in the official checkpoint
 
 
 def shape(width: int, height: int, frames: int) -> Shape:
@@ -39,7 +40,7 @@ def model(int8: bool = True) -> Any:
     made.size = sum(weight.nbytes for weight in net.parameters())
     for linear in net.blocks.modules() if int8 else ():
         if isinstance(linear, torch.nn.Linear) and linear.weight.dtype is torch.bfloat16:
-            quantised = QuantizedTensor.from_float(linear.weight.detach(), "TensorWiseINT8Layout", per_channel=True)
+            quantised = QuantizedTensor.from_float(linear.weight.detach(), "TensorWiseINT8Layout", **_USUAL_INT8)
             linear.weight = torch.nn.Parameter(quantised, requires_grad=False)
             vars(linear)["_full_precision_mm"] = False
             made.size -= quantised.numel()

@@ -18,3 +18,8 @@ def kitchen_is_eager(device: torch.device) -> bool:
     from comfy.quant_ops import ck
 
     return device.type != "cuda" or not any(map(ck.registry.is_available, ("cuda", "hip", "triton")))
+
+
+def lacks_fused_products(device: torch.device) -> bool:
+    """Whether the card is older than RTX 30. There kitchen fuses neither the activation nor the scaling of the sums."""
+    return device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0)

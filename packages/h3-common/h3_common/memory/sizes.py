@@ -13,6 +13,7 @@ from ..host.patches import PROJECTIONS as _BY_MODULE
 from ..model.attention import attention_of
 from ..model.bounds import (
     BUILD_SCORES,
+    FP32,
     FUSED_KERNEL,
     QUANTISING,
     SPLIT,
@@ -102,6 +103,7 @@ class Sizes:
     # The device and the kernels.
     on_cpu: bool = False  # there the norm is not fused, and there is nowhere to offload to
     eager: bool = False  # whether kitchen has no compiled kernels for the device
+    old_card: bool = False  # whether it lacks the fused forms of those kernels
     format: ProjectionBound | None = None  # of quantised or cast weights
     kernel: str = FUSED_KERNEL  # of attention, as `kernel_workspace` names it
     score_room: int = UNLIMITED  # the free memory, by which the host's unfused attention sizes its slices
@@ -121,13 +123,13 @@ class Sizes:
         """Of a MiniMaxH3Model that computes in `dtype` on `device`, without other packs' patches."""
         # By their attributes, because another pack may have wrapped or replaced a block. The refiner has its widths.
         attn, kernel = attention_of(net), kernel_in_force(device)
-        blocks = net.blocks if _down_projections(net.blocks) else net.token_refiner
+        blocks = net.blocks if _projections(net.blocks, ["fc2"]) else net.token_refiner
         sizes = cls(
             rows=rows,
             hidden=net.hidden_size,
             heads=attn.heads,
             head_dim=attn.head_dim,
-            ffn=_down_projections(blocks)[0].in_features,
+            ffn=_projections(blocks, ["fc2"])[0].in_features,
             itemsize=dtype.itemsize,
             patch=net.latents_dim * math.prod(net.patch_size),
             audio_patch=net.audio_latents_dim or 0,  # None in the image model
@@ -135,6 +137,7 @@ class Sizes:
             time_dim=0 if net.use_adaln_curves else net.time_embedder.proj_out.out_features,
             on_cpu=device.type == "cpu",
             eager=host.layouts.kitchen_is_eager(device),
+            old_card=host.layouts.lacks_fused_products(device),
             kernel=kernel,
             score_room=host.memory.free_memory(device) if kernel in BUILD_SCORES else UNLIMITED,
         )
@@ -142,7 +145,8 @@ class Sizes:
 
     def with_weights_of(self, modules: list[Any], dtype: torch.dtype) -> "Sizes":
         """With the bound that holds for each of their projections, as a checkpoint may mix formats."""
-        found = {bound for linear in _down_projections(*modules) for bound in self._bounds_of(linear, dtype)}
+        linears = (linear for module in modules for linear in _projections(module, PROJECTIONS))
+        found = {bound for linear in linears for bound in self._bounds_of(linear, dtype)}
         return replace(self, format=ProjectionBound(*map(max, zip(*found, strict=True))) if found else None)
 
     def _bounds_of(self, linear: Any, dtype: torch.dtype) -> Iterator[ProjectionBound]:
@@ -151,7 +155,8 @@ class Sizes:
         plain, known = plain_bound(size, self.on_cpu), format_bound(weight, size)
         recast = weight.dtype != dtype or bool(getattr(linear, "weight_function", ()))
         if layout is None:
-            yield plain._replace(kept=size * recast)
+            # A weight in plain fp8 may be multiplied as it is, with its input in fp8 too.
+            yield plain._replace(kept=size * recast, inputs=weight.element_size() == 1)
             return
         # The integer kernels quantise their own input. The others run only where the host does that for them.
         has_kernel = known and (layout in (INT8, W4A8, W4A4) or not getattr(linear, "_full_precision_mm", True))
@@ -159,6 +164,8 @@ class Sizes:
             yield plain._replace(kept=size, unpacking=known.dequantising - size if known and self.eager else size)
         if known and has_kernel:
             yield known.eager if self.eager else known.compiled
+        if has_kernel and self.old_card:
+            yield ProjectionBound(outputs=size + FP32, inputs=1 + size, activation=size)
 
     def cast_ahead(self) -> "Sizes":
         """For projections whose weights the caller has cast already, and counts itself."""
@@ -206,6 +213,6 @@ def kernel_in_force(device: torch.device) -> str:
     return next(chosen, FUSED_KERNEL)
 
 
-def _down_projections(*modules: Any) -> list[Any]:
-    parts = (part for module in modules for part in module.modules())
-    return [part.fc2 for part in parts if hasattr(getattr(part, "fc2", None), "in_features")]
+def _projections(module: Any, names: Sequence[str]) -> list[Any]:
+    parts = module.named_modules()
+    return [part for path, part in parts if path.rpartition(".")[2] in names and hasattr(part, "in_features")]

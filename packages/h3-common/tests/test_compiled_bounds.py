@@ -1,0 +1,80 @@
+"""The table's bounds for a GPU, against what comfy-kitchen's CUDA backend allocates around its kernels.
+
+Its Python runs here on the CPU. Only the compiled kernels are stood in for, and they allocate nothing.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+from comfy.quant_ops import ck
+from comfy_kitchen.backends import cuda
+
+from h3_common.memory import footprint
+from h3_common.memory.demand import demand_of
+from h3_common.memory.tuning import ALLOWANCE
+from h3_kit import memory, quantised, weights
+
+ROWS, WIDTHS, CPU = 2048, weights.Widths(256, 2, 128, 768), torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def state():
+    return weights.build(WIDTHS, 1).state_dict()
+
+
+@pytest.fixture
+def compile_kernels(monkeypatch):
+    def compile_kernels(old_card):
+        card = SimpleNamespace(L2_cache_size=2**26, multi_processor_count=128, name="", shared_memory_per_block=2**17)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: card)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5) if old_card else (12, 0))
+        monkeypatch.setattr(cuda, "_convrot_fused_shared_memory_fits", lambda *_: not old_card)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: SimpleNamespace(cuda_stream=0))
+        monkeypatch.setattr(cuda, "_C", MagicMock())
+        monkeypatch.setattr(cuda, "_wrap_for_dlpack", lambda _: None)
+        monkeypatch.setattr(cuda, "get_cublas_workspace", lambda *_: None)
+        for name, cache in vars(cuda).items():
+            if name.endswith("_cache") and isinstance(cache, dict):
+                monkeypatch.setattr(cuda, name, {})
+        monkeypatch.setattr(ck.registry, "get_implementation", lambda name, *_, **__: getattr(cuda, name))
+
+    return compile_kernels
+
+
+def planned_over_taken(model, before=lambda: None, **sizes):
+    """Of the MLP."""
+    net, x = model.model.diffusion_model, torch.ones(ROWS, WIDTHS.hidden, dtype=torch.bfloat16)
+    sizes = replace(demand_of(model, model.model_options).sizes, **sizes).with_weights_of([net.blocks], x.dtype)
+    before()
+    with torch.inference_mode():
+        return ALLOWANCE * footprint.mlp_bytes(sizes, ROWS) / memory.peak_bytes(lambda: net.blocks[0].mlp(x), CPU)
+
+
+@pytest.mark.parametrize("old_card", [False, True], ids=["RTX 50", "RTX 20"])
+@pytest.mark.parametrize(
+    ("name", "group"),
+    [
+        ("int8", 0),
+        ("int8 per channel", 0),
+        *((name, n) for name in ("int8 convrot", "w4a4", "w4a8") for n in (64, 256)),
+    ],
+)
+def test_a_bound_is_never_low_and_is_close_for_int8(state, compile_kernels, monkeypatch, name, group, old_card):
+    if not quantised.loadable(name):
+        pytest.skip("this ComfyUI cannot load the format")
+    if group:
+        monkeypatch.setitem(quantised.FORMATS[name][1], "convrot_groupsize", group)
+    model = quantised.model(state, name, torch.bfloat16)
+    sizes = {"on_cpu": False, "eager": False, "old_card": old_card}
+    ratio = planned_over_taken(model, partial(compile_kernels, old_card), **sizes)
+    assert 1 <= ratio <= (1.3 if name.startswith("int8") and not old_card else math.inf)
+
+
+def test_a_checkpoint_that_leaves_one_projection_plain_is_bounded_by_its_others(state, monkeypatch):
+    monkeypatch.setattr(quantised, "PROJECTIONS", quantised.PROJECTIONS[:-1])
+    assert planned_over_taken(quantised.model(state, "int8 convrot", torch.bfloat16)) >= 1
