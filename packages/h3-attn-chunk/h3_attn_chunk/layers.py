@@ -11,8 +11,8 @@ from ._common.host.patches import modules_held
 from ._common.model.attention import owner
 from ._common.run.layer import BlockArgs, Call, Layer
 from .chunked import block_check
-from .chunked.attention import BlockSetup
 from .chunked.block import ChunkedBlock, chunked_adapters, chunked_attention, chunked_mlp
+from .chunked.setup import BlockSetup
 from .host import modules
 from .ladder import obstacles
 from .planning.hindrances import Hindrance as H

@@ -21,13 +21,13 @@ from ._common.model.detect import compute_dtype
 from ._common.node.report import Reporter
 from ._common.run.declarations import STOCK, Plan
 from ._common.run.patch import Run
-from .chunked.attention import BlockSetup, PinnedPages
 from .chunked.block_check import HostDifferences
 from .chunked.ends import with_chunked_ends
 from .chunked.queries import QueryChunks
+from .chunked.setup import BlockSetup, PinnedPages
 from .host import modules
 from .ladder import obstacles
-from .ladder.parts import Findings
+from .ladder.findings import Findings
 from .planning import ways
 from .planning.cuts import Grade
 from .planning.hindrances import Hindrance as H
@@ -39,7 +39,10 @@ from .tuning import RECOVERY_SHARE, WORTHWHILE_SHARE
 
 
 class LowMemory:
-    """What one node puts on a model. It outlives runs, and its `state` tells of the latest."""
+    """What one node puts on a model. It outlives runs, and its `state` tells of the latest.
+
+    The host's clones copy every dict in `model_options`, so the state may lie there only inside this object.
+    """
 
     def __init__(self, settings: ChunkSettings, reporter: Reporter) -> None:
         self.settings, self.reporter = settings, reporter
@@ -81,9 +84,7 @@ class ChunkedRun:
         self.in_a_call = False  # stays so if a call fails
         self.computed = False  # whether any call has reached the model, and was not answered by another pack
         self.grade = ways.grade_of(plan["way"])
-        self.mode_reason = _mode_reason(plan, node.settings)
-        self.peak = self.stock_peak = 0
-        self.peak_measured = False
+        self.state["mode_reason"] = _mode_reason(plan, node.settings)
         # The plan's figure includes what other packs hold, so ours only tells how that has changed since.
         self._planned_peak = self.peak_at(self.grade, self.sizes)
 
@@ -134,14 +135,10 @@ class ChunkedRun:
         return "gave another pack's code the clip in parts" if self._go_leaner(cuts_theirs=True) else None
 
     def publish(self, **more: Any) -> None:
-        """Bring the state up to date. Only its counts are written elsewhere, as the calls are made."""
+        """Bring the state up to date. Its counts, peaks and reason are written as they come about."""
         values = {
             "mode": self.grade.mode,
-            "mode_reason": self.mode_reason,
             "chunk_tokens": self.grade.chunk_tokens,
-            "peak_bytes": self.peak,
-            "peak_measured": self.peak_measured,
-            "stock_peak_bytes": self.stock_peak,
             "stock_parts": self.findings.stock_parts(),
             "wrappers": sorted(self.findings.wrappers),
             "unproved": sorted(self.findings.sampled),
@@ -182,14 +179,15 @@ class ChunkedRun:
     @torch.compiler.disable
     def _end_call(self, device: torch.device, before: int, record: int) -> None:
         """Resetting the allocator's peak would spoil other tools' figures, so it tells only of a new record."""
-        self.in_a_call, highest = False, _allocated(device)[1]
+        self.in_a_call, highest, state = False, _allocated(device)[1], self.state
         if self.computed:
-            self.stock_peak = math.ceil(ALLOWANCE * footprint.peak_bytes(self.sizes_seen()))
+            state["stock_peak_bytes"] = math.ceil(ALLOWANCE * footprint.peak_bytes(self.sizes_seen()))
             if highest > record:
-                self.peak, self.peak_measured = max(self.peak * self.peak_measured, highest - before), True
-            elif not self.peak_measured:
+                state["peak_bytes"] = max(state["peak_bytes"] * state["peak_measured"], highest - before)
+                state["peak_measured"] = True
+            elif not state["peak_measured"]:
                 change = self.peak_at(self.grade) - self._planned_peak
-                self.peak = self.plan["peak_bytes"] + math.ceil(ALLOWANCE * change)
+                state["peak_bytes"] = self.plan["peak_bytes"] + math.ceil(ALLOWANCE * change)
         self.publish()
 
     def _go_leaner(self, cuts_theirs: bool) -> bool:
@@ -207,8 +205,8 @@ class ChunkedRun:
         ]
         if not less:
             return False
-        self.grade, self.peak_measured = clearly_less[0] if clearly_less else less[-1], False
-        self.mode_reason = f"{settings.mode}: the planned way ran out of memory"
+        self.grade, self.state["peak_measured"] = clearly_less[0] if clearly_less else less[-1], False
+        self.state["mode_reason"] = f"{settings.mode}: the planned way ran out of memory"
         self.findings.spared.clear()
         return True
 

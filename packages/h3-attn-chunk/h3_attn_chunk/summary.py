@@ -103,7 +103,7 @@ def next_step(run: ChunkedRun) -> str:
     state = run.state
     if not state["finished"]:
         return "If it ran out of memory, the error says what to change."
-    if run.peak and run.grade.mode == NORMAL and not state["recovered"]:
+    if state["peak_bytes"] and run.grade.mode == NORMAL and not state["recovered"]:
         if run.sizes.overflows:
             return against_overflow(run.settings)
         if run.settings.mode == AUTO:

@@ -7,7 +7,7 @@ import torch
 from comfy.ldm.minimax import model as h3
 from comfy.ldm.modules import attention
 
-from h3_attn_chunk.chunked.attention import OffloadedHeads
+from h3_attn_chunk.chunked.setup import OffloadedHeads
 from h3_common.model.limits import spans
 from h3_common.run.storage import PinnedOffload
 from h3_kit import foreign, quantised, weights

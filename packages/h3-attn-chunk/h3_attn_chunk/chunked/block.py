@@ -14,7 +14,8 @@ from ..host.modules import shadowed, without_hooks
 from ..ladder.obstacles import LentForward
 from ..ladder.parts import ATTENTION, MLP, PartSource
 from ..planning.hindrances import Hindrance as H
-from .attention import BlockSetup, FinishedHeads, LazyRows, OffloadedHeads, assembled, attend
+from .attention import LazyRows, assembled, attend
+from .setup import BlockSetup, FinishedHeads, OffloadedHeads
 
 
 class Modulation:

@@ -22,13 +22,13 @@ from .._common.run.layer import BlockArgs, Segment
 from ..host import modules
 from ..host.modules import with_parts
 from ..ladder import sample_checks
-from ..ladder.parts import Findings
+from ..ladder.findings import Findings
 from ..planning.cuts import Grade
 from ..settings import LEAST_TOKENS, LOW
 from ..state import fresh
 from ..tuning import RESTATED_DB
-from .attention import BlockSetup
 from .block import ChunkedBlock, chunked_attention
+from .setup import BlockSetup
 
 UPDATE = "Update h3-attn-chunk"
 _HIDDEN, _HEADS, _ROWS_A_SEGMENT, _SEGMENTS = 16, 3, 4, 5

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._common.host.patches import replaced_on_class
+from .._common.host.patches import is_class_method, replaced_on_class
 from .._common.model.limits import Span, spans
 from .._common.run.layer import Segment
-from ..host.modules import RowWise, is_class_method, with_parts
+from ..host.modules import RowWise, with_parts
 from ..ladder import obstacles
 from ..ladder.parts import EMBEDDING, FINAL_LAYER, PartSource
 from ..planning.hindrances import Hindrance as H
-from .attention import BlockSetup
 from .block import narrow
+from .setup import BlockSetup
 
 _HEADS = ("video_out", "audio_out")
 

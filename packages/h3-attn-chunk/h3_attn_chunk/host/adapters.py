@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .modules import RowWise, is_class_method
+from .._common.host.patches import is_class_method
+from .modules import RowWise
 from .slicing import OutputSpans, gather
 
 

@@ -33,15 +33,6 @@ def without_hooks() -> dict[str, Any]:
     return {"_forward_hooks": {}, "_forward_pre_hooks": {}}
 
 
-def hooks_of(module: Any) -> list[Any]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-
-
-def is_class_method(module: Any, name: str, method: Any) -> bool:
-    """Whether `method` is the module's own. Undoing an object patch leaves that bound on the instance."""
-    return method == getattr(type(module), name).__get__(module)
-
-
 def with_parts(module: Any, **parts: Any) -> Any:
     """A shallow copy of `module` with other children or attributes. It has its class's forward, and no hooks."""
     made = copy.copy(module)

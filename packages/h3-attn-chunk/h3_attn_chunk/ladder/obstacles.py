@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._common.host import layouts
-from .._common.host.patches import replaced_on_class
+from .._common.host.patches import hooks_of, is_class_method, replaced_on_class
 from .._common.model.attention import owner
 from .._common.run.layer import BLOCK_ARGUMENTS
 from ..host import adapters, modules, slicing, weights
@@ -95,7 +95,7 @@ def own_forward(module: Any, name: str = "forward") -> Any | None:
     while isinstance(forward, LentForward):
         forward = forward.hidden
     replaced = forward is not None and hasattr(type(module), name)
-    return forward if replaced and not modules.is_class_method(module, name, forward) else None
+    return forward if replaced and not is_class_method(module, name, forward) else None
 
 
 def _alteration(module: Any, adapted: bool = False) -> str | None:
@@ -103,4 +103,4 @@ def _alteration(module: Any, adapted: bool = False) -> str | None:
         on_module = None if adapted and name == "forward" else own_forward(module, name)
         if forward := on_module or replaced_on_class(module, name):
             return f"has its forward replaced by {owner(forward)}"
-    return "has a forward hook" if modules.hooks_of(module) else None
+    return "has a forward hook" if hooks_of(module) else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,85 +13,14 @@ from .._common import host
 from .._common.host.layouts import layout_name
 from .._common.model.attention import owner
 from .._common.model.limits import Span
-from .._common.node.report import Reporter
 from ..host import adapters, modules, slicing, weights
 from ..host.modules import RowWise, with_parts
 from ..planning.hindrances import Hindrance as H
 from ..tuning import CHECK_ROWS
 from . import obstacles, sample_checks
-from .sample_checks import KEEPS
-
-_MOST_LISTED = 4  # blocks by their numbers. More are only counted.
+from .findings import Findings
 
 Projection = Callable[[Tensor], Sequence[Tensor]]  # from rows to their q, k and v: apart, or side by side in one
-
-
-class ReplacedAttention(NamedTuple):
-    """A forward that a node has put on the attention modules."""
-
-    owner: str
-    with_block: bool  # whether the same pack has replaced the block's forward too
-
-
-@dataclass
-class Findings:
-    """What a run has learnt about the model's parts."""
-
-    reporter: Reporter
-    trusts_override: bool = False  # whether the kernel in the override slot is known to work head by head
-    builds_scores: bool = False  # whether the host's kernel holds a matrix of all queries and keys
-    hindrances: H = H.NONE
-    first_obstacle: str | None = None  # that cost memory
-    replaced_attention: ReplacedAttention | None = None
-    spared: dict[tuple[str, str], set[int]] = field(default_factory=dict)  # other packs' code that is not cut
-    sampled: set[str] = field(default_factory=set)  # other packs' code that got samples, so as to be cut
-    wrappers: set[str] = field(default_factory=set)  # modules that we do not know, and that ran on chunks
-    faults: dict[Any, str | None] = field(default_factory=dict)  # of each module or kernel that was given a sample
-    sliceable: dict[Any, bool] = field(default_factory=dict)  # of each qkv projection with bypass adapters
-    tried_at_length: set[bool] = field(default_factory=set)  # in this model call, by whether a short sample failed
-    _stock: dict[tuple[str, str], set[int]] = field(default_factory=dict)  # by part and reason, its blocks
-
-    def note(self, hindrance: H, part: str, index: int | None, why: str) -> None:
-        """A part that runs stock. With no `hindrance`, it is only named."""
-        self.hindrances |= hindrance
-        if hindrance and self.first_obstacle is None:
-            self.first_obstacle = f"{part}: {why}"
-        if (part, why) not in self._stock:
-            self.reporter.warn(f"Running stock, which may need more memory: {part}: {why}.")
-        self._stock.setdefault((part, why), set()).update(() if index is None else [index])
-
-    def note_spared(self, part: str, index: int | None, why: str) -> None:
-        """Another pack's code that runs whole, because the clip fits without cutting it."""
-        self.spared.setdefault((part, why), set()).update(() if index is None else [index])
-
-    def note_sampled(self, code: str, fault: str | None) -> None:
-        """Code that builds on our sample would now give a wrong clip, whether it is cut or not."""
-        self.sampled.add(code)
-        if fault == KEEPS:
-            raise RuntimeError(
-                f"This clip is too large unless another pack's code is given it in parts ({code}). But that code "
-                f"{KEEPS}, so it needs the whole clip. Make the clip shorter or smaller, or remove that pack's node."
-            )
-
-    def note_attention(self, block: Any, index: int | None) -> str | None:
-        """Why the block's attention module is not the host's own, if it is not."""
-        if not (obstacle := obstacles.of_kind(block.attn, "Attention")):
-            return None
-        self.note(H.WHOLE_ATTENTION, "attention", index, f"attn {obstacle}")
-        if forward := obstacles.own_forward(block.attn):
-            name, block_forward = owner(forward), obstacles.own_forward(block)
-            same_pack = block_forward is not None and owner(block_forward).partition(".")[0] == name.partition(".")[0]
-            self.replaced_attention = ReplacedAttention(name, with_block=same_pack)
-        return f"attn {obstacle}"
-
-    def stock_parts(self) -> list[str]:
-        return [f"{part}{_where(at)}: {why}" for (part, why), at in (self._stock | self.spared).items()]
-
-
-def _where(blocks: set[int]) -> str:
-    if len(blocks) > _MOST_LISTED:
-        return f" ({len(blocks)} blocks)"
-    return f" (block {', '.join(map(str, sorted(blocks)))})" if blocks else ""
 
 
 @dataclass(frozen=True)
@@ -147,7 +76,6 @@ class PartSource:
             self.findings.note_spared(self.place.name, self.index, f"{name} {theirs}")
             yield Part(module, whole=True)
         else:
-            self._note_weights(module, like.device)
             with ExitStack() as casts:
                 held = _WeightCasts(like, casts, theirs)
                 call = held.of(module)
@@ -160,7 +88,6 @@ class PartSource:
         known = not obstacles.of_weighted(linear) and not obstacles.needs_all_rows(linear, like.device)
         with ExitStack() as casts:
             if known and self._adapters_slice(linear, forwards, like):
-                self._note_weights(linear, like.device)
                 cast = casts.enter_context(weights.cast_once(linear, like))
                 if slicing.can_slice(cast.weight, head_dim):
                     yield Part(cast, slices=partial(_sliced, cast, forwards, like.dtype))
@@ -227,13 +154,6 @@ class PartSource:
             self.findings.wrappers.add(f"{name} {held.unknown}")
         self.findings.hindrances |= H.WRAPPED if held.unknown else H.NONE
         return bool(faults[module])
-
-    def _note_weights(self, module: Any, device: torch.device) -> None:
-        for part in module.modules():
-            if weights.is_copied(part, device):
-                self.findings.hindrances |= H.COPIED_WEIGHTS
-            if weights.merges_in_each_cast(part):
-                self.findings.hindrances |= H.MERGED_WEIGHTS
 
 
 class _WeightCasts:

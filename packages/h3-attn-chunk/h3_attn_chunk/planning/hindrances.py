@@ -8,6 +8,7 @@ from .._common.host import patches
 from .._common.host.attention import replaced_attention
 from .._common.host.layouts import W4A8, kitchen_is_eager, layout_name
 from .._common.host.model import uncompiled
+from .._common.host.patches import hooks_of, is_class_method
 from .._common.memory.sizes import Sizes
 from .._common.model.attention import owner
 from ..host import adapters, modules, slicing, weights
@@ -35,8 +36,6 @@ class Hindrance(Flag):
     QUANTISED = auto()  # so a slice of a weight is a copy
     LOHA = auto()  # the adapters that are not LoRAs are the host's LoHa, which we slice and multiply out ahead
     DECODED = auto()  # we decode W4A8 weights, a little at a time
-    COPIED_WEIGHTS = auto()  # weights are copied out of the buffer that they arrive in
-    MERGED_WEIGHTS = auto()  # the host merges a LoRA into each weight as it casts it
 
 
 H = Hindrance
@@ -66,7 +65,6 @@ def in_force(s: Sizes, found: Hindrance, cuts_theirs: bool) -> Hindrance:
         H.UNSLICED_QKV: "qkv_proj" in s.bypassed and not s.plain_bypass and H.LOHA not in found,
         H.WHOLE_ATTENTION: s.own_attention,
         H.THEIR_BLOCK: s.own_block or s.control,
-        H.COPIED_WEIGHTS: s.control and not s.on_cpu,  # the host prefetches only its own blocks
     }
     for theirs, outcomes in _OUTCOMES.items() if found & THEIRS else ():
         found |= outcomes[cuts_theirs] if theirs in found else H.NONE
@@ -79,7 +77,7 @@ def foreseen(model: Any, model_options: dict[str, Any]) -> Hindrance:
     patched = set(patches.replaced_parts(model))
     for name, path, module in _parts_that_matter(net):
         replaced = any(patches.replaced_on_class(module, method) for method in weights.FORWARDS)
-        if replaced or modules.hooks_of(module) or f"diffusion_model.{path}.forward" in model.object_patches:
+        if replaced or hooks_of(module) or f"diffusion_model.{path}.forward" in model.object_patches:
             patched.add(name)
     bypassing, unknown = patches.bypass_adapters(model)
     others = [each.adapter for each in bypassing if each.rank is None]
@@ -103,9 +101,9 @@ def foreseen(model: Any, model_options: dict[str, Any]) -> Hindrance:
 def left_behind(model: Any) -> str:
     """Whose hook or `_forward` is on a MODEL's network itself. Unlike a patch, that stays when its node is removed."""
     net = uncompiled(model.model.diffusion_model)
-    found = [hook for _, _, module in _parts_that_matter(net) for hook in modules.hooks_of(module)]
+    found = [hook for _, _, module in _parts_that_matter(net) for hook in hooks_of(module)]
     forward = model.object_patches_backup.get("diffusion_model._forward", net._forward)
-    found += [] if modules.is_class_method(net, "_forward", forward) else [forward]
+    found += [] if is_class_method(net, "_forward", forward) else [forward]
     return owner(found[0]) if found else ""
 
 

@@ -209,6 +209,15 @@ def merged_weights(model: Any) -> list[torch.Tensor]:
     return [weight for weight in weights if weight is not None]
 
 
+def hooks_of(module: Any) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def is_class_method(module: Any, name: str, method: Any) -> bool:
+    """Whether `method` is the module's own. Undoing an object patch leaves that bound on the instance."""
+    return method == getattr(type(module), name).__get__(module)
+
+
 def _forward_patch(model: Any, path: str, module: Any) -> Any | None:
     from comfy.weight_adapter.bypass import BypassForwardHook
 
@@ -219,10 +228,7 @@ def _forward_patch(model: Any, path: str, module: Any) -> Any | None:
     while isinstance(hook := getattr(forward, "__self__", None), BypassForwardHook) and hook not in passed:
         passed.append(hook)  # where two adapters shared a module, the host can leave one as its own original
         forward = hook.original_forward or forward
-    # Undoing an object patch leaves the class's own method bound on the instance, which is no change.
-    if forward != type(module).forward.__get__(module):
-        return forward
-    return next(iter((*module._forward_pre_hooks.values(), *module._forward_hooks.values())), None)
+    return next(iter(hooks_of(module)), None) if is_class_method(module, "forward", forward) else forward
 
 
 def _references(holder: Any) -> Iterator[Any]:
