@@ -47,7 +47,7 @@ def apply_fit(model: Any, limit_gib: float, when_too_large: str, reporter: Repor
 
 @contextmanager
 def _scope(when_too_large: str, reporter: Reporter, run: Run) -> Iterator[None]:
-    texts = [condition.get("cross_attn") for listed in run.guider.conds.values() for condition in listed]
+    texts = [condition.get("cross_attn") for condition in run.conditions]
     require_h3_text(run.model, (text for text in texts if text is not None))
     _, job, report = planned(run)
     if job is None:

@@ -1,6 +1,7 @@
 """The nodes: schema and wiring."""
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 import nodes as host_nodes
@@ -13,7 +14,8 @@ from ._common.node.schema import FOR_OLD_WORKFLOWS, MORE, check_widgets, reporti
 from .fit import MOST_LIMIT_GIB, STOP, WHEN_TOO_LARGE, apply_fit
 from .policies.patch import apply_policy, load_with_policy
 from .policies.policy import LAST_EPOCH, REPORT_ONLY, Policy
-from .strategy import STRATEGIES, Wiring, plan, summary
+from .strategy import STRATEGIES, plan, summary
+from .wiring import Wiring
 
 VramPolicy = io.Custom("H3_T8_VRAM_POLICY")
 
@@ -125,7 +127,7 @@ class H3PacksResidencyStrategy(io.ComfyNode):
             report["policy"],
             report["recommended_reserve_gib"],
             report["current_gate_pass"],
-            json.dumps(report, indent=2),
+            json.dumps(report, indent=2, default=asdict),
         )
 
 

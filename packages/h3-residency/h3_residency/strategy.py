@@ -3,13 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import chunking
-from ._common.host.server import Prompt, executing, running_prompt
 from ._common.memory.plan import Scenario, cause_of
 from ._common.model.detect import require_h3, require_h3_text
-from ._common.node.receipts import ancestries
 from ._common.node.report import size
 from ._common.run.declarations import STOCK, declared
 from .host import default_device, has_foreign_run_wrapper
@@ -23,42 +21,11 @@ from .job.summary import brief, length, stages_of, verdict
 from .policies import gate, telemetry
 from .policies.policy import FIXED, GIB, MIB, MOST_GIB, REPORT_ONLY, Policy
 from .tuning import PRESET_GIB
-
-# The nodes that change a run's memory, by their ids.
-_TITLES = {
-    "H3PacksLowVRAM": "H3 Low VRAM",
-    "H3PacksAttentionChunking": "H3 Attention Chunking",
-    "H3PacksFit": "H3 Fit",
-    "H3PacksCache": "H3 Cache",
-    "H3PacksBlockCache": "H3 Block Cache",
-    "H3PacksStrictAttention": "H3 Strict Attention",
-}
-ADD_MEMORY = {_TITLES[node] for node in ("H3PacksCache", "H3PacksBlockCache", "H3PacksStrictAttention")}
+from .wiring import ADD_MEMORY, Wiring
 
 FORMAT = "h3_packs.residency_report.v1"
 AUTO, _FALLBACK = "auto", "balanced"
 STRATEGIES = (*PRESET_GIB, AUTO)
-
-
-class Wiring(NamedTuple):
-    policy_applied: bool | None = None  # None where a script called the node, and there is no workflow
-    unseen: tuple[str, ...] = ()  # titles of our nodes that patch the model after the planner has taken it
-
-    @classmethod
-    def of(cls, prompt: Prompt | None, node_id: str | None) -> "Wiring":
-        if not prompt or node_id is None or node_id not in prompt:
-            return cls()
-        applied = any(node["inputs"].get("vram_policy") == [node_id, 0] for node in prompt.values())
-        source, *_ = prompt[node_id]["inputs"].get("model") or [None]
-        ours = {key: _TITLES[node["class_type"]] for key, node in prompt.items() if node["class_type"] in _TITLES}
-        after = (title for key, title in ours.items() if key != source and source in ancestries(prompt, [key]))
-        return cls(applied, tuple(dict.fromkeys(after)))
-
-    @classmethod
-    def queued(cls) -> "Wiring":
-        """Of the planner whose fingerprint the server is asking for. The host passes no workflow to that method."""
-        _, node_id = executing() or (None, None)
-        return cls.of(running_prompt(), node_id)
 
 
 def plan(
@@ -146,10 +113,10 @@ def _conditions(predicted: Report) -> Iterator[gate.GateCondition]:
     fit = predicted["fit"]
     yield gate.condition("room_for_the_clip", fit["need_bytes"], fit["room_bytes"], fit["reason"])
     for stage in predicted["stages"]:
-        if stage["fits"] is not None and stage["name"] != SAMPLING:
-            yield gate.condition(f"room_for_{stage['name']}", stage["need_bytes"], stage["room_bytes"])
-        if stage["ram_need_bytes"]:
-            yield gate.condition(f"ram_for_{stage['name']}", stage["ram_need_bytes"], stage["ram_room_bytes"])
+        if stage.fits is not None and stage.name != SAMPLING:
+            yield gate.condition(f"room_for_{stage.name}", stage.need_bytes, stage.room_bytes)
+        if stage.ram_need_bytes:
+            yield gate.condition(f"ram_for_{stage.name}", stage.ram_need_bytes, stage.ram_room_bytes)
 
 
 def _caveats(job: WholeJob, strategy: str, wiring: Wiring) -> Iterator[str]:

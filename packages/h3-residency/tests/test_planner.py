@@ -24,7 +24,7 @@ from h3_residency import strategy as display
 from h3_residency import strategy as planner
 from h3_residency.job.inputs import clip_of, latent_shapes
 from h3_residency.job.lengths import LENGTHS, frames_of, lasting
-from h3_residency.strategy import Wiring
+from h3_residency.wiring import Wiring
 
 GIB = 2**30
 JOB = Job(steps=1, shape=Shape(3, 15, 21, 30), conditions=references())

@@ -29,7 +29,8 @@ from h3_kit.sampling import Job, conditioning, latent
 from h3_kit.stack import wired
 from h3_residency import strategy as planner
 from h3_residency._common.host import memory as host_memory
-from h3_residency.strategy import STRATEGIES, Wiring
+from h3_residency.strategy import STRATEGIES
+from h3_residency.wiring import Wiring
 
 TEN_SECONDS = Job(shape=shape(1376, 768, 243))
 FIVE_SECONDS = Job(shape=shape(1344, 768, 124))

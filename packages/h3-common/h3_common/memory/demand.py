@@ -34,7 +34,6 @@ class Demand:
     sizes: Sizes  # of the model: the rows are filled in for each clip
     ways: WayFinder | None = None  # None: the model runs stock
     caches: tuple[DeclaredCache, ...] = ()
-    steps: int = tuning.USUAL_STEPS
     schedule: Schedule | None = None  # inside a run
     calls: int = 1  # of the model in a step, for each condition
     conditions: int = 1
@@ -48,6 +47,10 @@ class Demand:
     merges_at_each_use: bool = False  # whether the weights' own format has a LoRA merged within a model call
     window: int = 0  # the latent frames of a context window, or 0
     uncounted: tuple[str, ...] = ()
+
+    @property
+    def steps(self) -> int:
+        return self.schedule.steps if self.schedule else tuning.USUAL_STEPS
 
     def called(self, clip: Clip) -> Clip:
         """The part of `clip` that one model call gets."""

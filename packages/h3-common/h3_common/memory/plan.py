@@ -1,4 +1,4 @@
-"""The one plan of a run. Every `auto` of every pack is decided here, together: numbers in, verdict out."""
+"""The one plan of a run. Every `auto` of every pack is decided here, together."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -196,14 +196,12 @@ def do_without(run: Run, error: Exception) -> Plan:
 
 
 def scenario_of(run: Run) -> Scenario:
-    conditions = [condition for listed in run.guider.conds.values() for condition in listed]
-    texts = [(0 if (text := each.get("cross_attn")) is None else text.shape[1], each) for each in conditions]
+    texts = [(0 if (text := each.get("cross_attn")) is None else text.shape[1], each) for each in run.conditions]
     clip = Clip.of(run.net, run.latent_shapes, texts)
-    scenario = Scenario.of(run.model, run.model_options, clip, conditions, second_models(run.guider))
+    scenario = Scenario.of(run.model, run.model_options, clip, run.conditions, second_models(run.guider))
     tree_in_ram = not scenario.card.shared and is_sampler(run.sampler, tuning.BROWNIAN_SAMPLERS)
     demand = replace(
         scenario.demand,
-        steps=run.schedule.steps,
         schedule=run.schedule,
         calls=next((n for n, names in tuning.SAMPLERS_BY_CALLS.items() if is_sampler(run.sampler, names)), 1),
         sampler_latents=_sampler_latents(run.sampler, scenario.card.shared) + tuning.MASK_LATENTS * run.masked,
@@ -214,10 +212,11 @@ def scenario_of(run: Run) -> Scenario:
 
 def adopt(run: Run, scenario: Scenario, budget: Budget) -> Plan:
     """Make the plan of this run from the scenario's `budget`."""
-    budget, card, clip = scenario.first_try(budget), scenario.card, scenario.clip
+    planned, budget, card, clip = budget, scenario.first_try(budget), scenario.card, scenario.clip
     there = "the free memory is not known" if card.unread else f"{size(max(0, budget.room))} is there"
     reason = f"{budget.way['mode']} needs {size(budget.need)} for {clip.rows:,} rows, and {there}"
-    plan = _keep(run, budget, reason + ", so it may not fit" * (not budget.fits))
+    reason += ", so it may not fit" * (not budget.fits) + ". Other packs' code is tried whole" * (budget != planned)
+    plan = _keep(run, budget, reason)
     plan["reserve_bytes"] += card.withheld * card.offloads
     plan["rows"], plan["sizes"] = clip.rows, scenario.demand.sized(clip)
     plan["uncounted"] += scenario.demand.uncounted

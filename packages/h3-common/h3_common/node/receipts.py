@@ -126,12 +126,12 @@ def ancestries(prompt: Prompt, node_ids: list[str]) -> dict[str, Ancestry]:
     waiting = [node_id for node_id in node_ids if node_id in prompt]
     while waiting:
         node_id = waiting[-1]
-        sources = _sources(prompt, node_id)
+        inputs = sources(prompt, node_id)
         if node_id not in entered:
             entered.add(node_id)
-            waiting += [source for source in sources if source not in entered]
+            waiting += [source for source in inputs if source not in entered]
             continue
-        entry, before = prompt[waiting.pop()], [found[source] for source in sources if source in found]
+        entry, before = prompt[waiting.pop()], [found[source] for source in inputs if source in found]
         whole = json.dumps(
             [node_id, entry.get("class_type"), entry.get("inputs"), before], sort_keys=True, default=repr
         )
@@ -140,6 +140,7 @@ def ancestries(prompt: Prompt, node_ids: list[str]) -> dict[str, Ancestry]:
     return found
 
 
-def _sources(prompt: Prompt, node_id: str) -> list[str]:
+def sources(prompt: Prompt, node_id: str) -> list[str]:
+    """The nodes that are wired to its inputs."""
     links = (value for value in prompt[node_id].get("inputs", {}).values() if isinstance(value, list) and value)
     return sorted({link[0] for link in links if isinstance(link[0], str) and link[0] in prompt})

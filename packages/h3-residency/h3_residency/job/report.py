@@ -4,7 +4,7 @@ It is the larger part of `report_json`, whose format is public: fields may be ad
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import chunking, host
@@ -37,7 +37,7 @@ def no_report(reason: str) -> Report:
     return dict.fromkeys(("rows", "predicted_activation_bytes", "predicted_cache_bytes")) | {
         "prediction": dict.fromkeys(_PREDICTION) | {"reason": reason},
         "fit": dict.fromkeys(_FIT) | {"reason": reason},
-        "stages": [asdict(JobStage(name, reason=reason)) for name in NAMES],
+        "stages": [JobStage(name, reason=reason) for name in NAMES],
         "uncounted": [],
         "speed": None,
         "causes": [],
@@ -65,7 +65,7 @@ def report_on(job: WholeJob, wired_later: Sequence[str] = ()) -> Report:
             "reason": None,
         },
         "fit": dict.fromkeys(_FIT) | _fit(job),
-        "stages": [asdict(_completed(stage, job)) for stage in job.stages],
+        "stages": [_completed(stage, job) for stage in job.stages],
         "uncounted": list(demand.uncounted),
         "speed": speed.figures(),
         "causes": [*filter(None, [Remedies(job.only(SAMPLING)).foreign_peak()]), *speed.causes()],
@@ -154,10 +154,9 @@ def planned(run: Run) -> Planned:
 
 
 def _job_and_report(run: Run) -> tuple[WholeJob | None, Report]:
-    conditions = [condition for listed in run.guider.conds.values() for condition in listed]
     try:
         in_parts = host.may_sample_in_parts(run.model, run.guider, run.sampler)
-        job = WholeJob(scenario_of(run), run.model, run.model_options, run.latent_shapes[0], conditions)
+        job = WholeJob(scenario_of(run), run.model, run.model_options, run.latent_shapes[0], run.conditions)
         job = replace(job.only(SAMPLING), may_be_split=in_parts)
         report = report_on(job)
         if current_plan(run) is None:

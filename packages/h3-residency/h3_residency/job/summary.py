@@ -49,7 +49,7 @@ def verdict(report: Report, doubtful: bool = False) -> str:
 
 
 def stages_of(report: Report) -> dict[str, JobStage]:
-    return {stage["name"]: JobStage(**stage) for stage in report["stages"]}
+    return {stage.name: stage for stage in report["stages"]}
 
 
 def place(report: Report, stage: JobStage) -> str:
