@@ -371,6 +371,16 @@ def test_a_node_that_is_wired_after_the_planner_is_named(small):
     assert display.summary(report).splitlines()[1] == "H3 Low VRAM, wired after this node, is not counted."
 
 
+@pytest.mark.parametrize("model", [3, "1", None])
+def test_a_model_input_that_is_no_link_has_no_node_after_it(model):
+    prompt = {
+        "1": {"class_type": "UNETLoader", "inputs": {}},
+        "2": {"class_type": "H3PacksResidencyStrategy", "inputs": {"model": model}},
+        "3": {"class_type": "H3PacksLowVRAM", "inputs": {"model": ["1", 0]}},
+    }
+    assert Wiring.of(prompt, "2").unseen == ()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["stock", "low_vram"])
 def test_at_full_width_the_peak_is_predicted_and_a_fit_is_one(mode):
