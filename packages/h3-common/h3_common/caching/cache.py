@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -61,10 +61,15 @@ class Sampling:
     start: StartingPoint
     _watch: BlockWatch
     _agree: Callable[[float], float]
+    _found: SamplerTraits | str | None = None
 
-    @cached_property
     def traits(self) -> SamplerTraits | str:
         """From one rehearsal, or else why no replay can be right, here or in a process that samples with this one."""
+        # Before Python 3.12, a `cached_property` would hold one lock for all instances while this waits for the others.
+        self._found = self._found or self._rehearsed()
+        return self._found
+
+    def _rehearsed(self) -> SamplerTraits | str:
         traits, refusal = SamplerTraits(self.schedule.sigmas[:-1]), None
         if self.schedule.steps < 3:  # an audit needs two computed steps, and a skip one after it
             return traits
@@ -148,7 +153,7 @@ class ReplayingCache(Cache):
         self.outcome = outcome = SkipRecord(sampling.schedule.steps)
         self._outcomes.append(outcome)
         in_threads = sampling.sampler.on_several_gpus and self.span is not None
-        traits = SEVERAL_GPUS if in_threads else sampling.traits
+        traits = SEVERAL_GPUS if in_threads else sampling.traits()
         if isinstance(traits, str):
             outcome.refusal = traits
             return 0
