@@ -45,6 +45,12 @@ def test_each_format(state_dict, low_vram, job, form, lora, resident):
     assert (state["stock_parts"], state["streamed_blocks"]) == ([], 2)
 
 
+def test_the_reported_peak_counts_a_lora_that_is_merged_in_each_cast(state_dict, low_vram, job):
+    model = weights.from_state(state_dict)
+    bare, merged = (assert_as_stock(each, low_vram, job, resident=False) for each in (model, foreign.lora(model)))
+    assert merged["peak_bytes"] >= bare["peak_bytes"] + state_dict["blocks.0.mlp.fc1.weight"].nbytes
+
+
 @pytest.mark.parametrize("form", [None, "int8 convrot"])
 @pytest.mark.parametrize("patch", [foreign.bypass_lora, foreign.replaced_attention, foreign.control_block])
 def test_a_merged_lora_beside_another_patch(state_dict, low_vram, job, patch, form):

@@ -77,6 +77,16 @@ def is_offloaded(module: Any, device: torch.device) -> bool:
     return hasattr(module, "_v") or module.weight.device != device
 
 
+def is_copied(module: Any, device: torch.device) -> bool:
+    """Whether `cast_once` has to copy the weight out of the buffer that it arrives in."""
+    return path(module) is not None and is_offloaded(module, device) and not hasattr(module, "_prefetch")
+
+
+def merges_in_each_cast(module: Any) -> bool:
+    """Whether the host merges a LoRA into a copy of the weight as it casts it."""
+    return _patched(module) or getattr(module, "weight_lowvram_function", None) is not None
+
+
 def fuses_activation(linear: Any, like: Tensor) -> bool:
     """Whether the host's MLP runs this fc2 in one int8 kernel, without calling its forward. Hosts differ in that."""
     import comfy.ops as ops

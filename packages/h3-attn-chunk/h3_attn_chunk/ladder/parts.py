@@ -76,6 +76,7 @@ class PartSource:
             self.findings.note_spared(self.place.name, self.index, f"{name} {theirs}")
             yield Part(module, whole=True)
         else:
+            self._note_weights(module, like.device)
             with ExitStack() as casts:
                 held = _WeightCasts(like, casts, theirs)
                 call = held.of(module)
@@ -88,6 +89,7 @@ class PartSource:
         known = not obstacles.of_weighted(linear) and not obstacles.needs_all_rows(linear, like.device)
         with ExitStack() as casts:
             if known and self._adapters_slice(linear, forwards, like):
+                self._note_weights(linear, like.device)
                 cast = casts.enter_context(weights.cast_once(linear, like))
                 if slicing.can_slice(cast.weight, head_dim):
                     yield Part(cast, slices=partial(_sliced, cast, forwards, like.dtype))
@@ -154,6 +156,13 @@ class PartSource:
             self.findings.wrappers.add(f"{name} {held.unknown}")
         self.findings.hindrances |= H.WRAPPED if held.unknown else H.NONE
         return bool(faults[module])
+
+    def _note_weights(self, module: Any, device: torch.device) -> None:
+        for part in module.modules():
+            if weights.is_copied(part, device):
+                self.findings.hindrances |= H.COPIED_WEIGHTS
+            if weights.merges_in_each_cast(part):
+                self.findings.hindrances |= H.MERGED_WEIGHTS
 
 
 class _WeightCasts:

@@ -36,6 +36,8 @@ class Hindrance(Flag):
     QUANTISED = auto()  # so a slice of a weight is a copy
     LOHA = auto()  # the adapters that are not LoRAs are the host's LoHa, which we slice and multiply out ahead
     DECODED = auto()  # we decode W4A8 weights, a little at a time
+    COPIED_WEIGHTS = auto()  # weights are copied out of the buffer that they arrive in
+    MERGED_WEIGHTS = auto()  # the host merges a LoRA into each weight as it casts it
 
 
 H = Hindrance
@@ -65,6 +67,7 @@ def in_force(s: Sizes, found: Hindrance, cuts_theirs: bool) -> Hindrance:
         H.UNSLICED_QKV: "qkv_proj" in s.bypassed and not s.plain_bypass and H.LOHA not in found,
         H.WHOLE_ATTENTION: s.own_attention,
         H.THEIR_BLOCK: s.own_block or s.control,
+        H.COPIED_WEIGHTS: s.control and not s.on_cpu,  # the host prefetches only its own blocks
     }
     for theirs, outcomes in _OUTCOMES.items() if found & THEIRS else ():
         found |= outcomes[cuts_theirs] if theirs in found else H.NONE

@@ -11,6 +11,7 @@ from typing import Any
 from .. import tuning
 from .._common.memory import footprint as stock
 from .._common.memory.sizes import PROJECTIONS, Sizes
+from .._common.memory.tuning import MERGING_COPIES
 from .._common.model.bounds import FP32
 from .._common.model.limits import padded
 from .._common.run.declarations import Way, WayFinder
@@ -133,7 +134,7 @@ class _BlockPhases:
         s = self.s
         attention = stock.attention_bytes(s, s.heads, min(queries, s.rows))
         joined = s.rows * s.inner * s.itemsize * (queries < s.rows)
-        return stock.whole_block_bytes(s, s.rows, joined + attention)
+        return stock.whole_block_bytes(s, s.rows, joined + attention) + self._merging
 
     def peak(self) -> float:
         s, hindrances = self.s, self.hindrances
@@ -203,15 +204,14 @@ class _BlockPhases:
         s, rows = self.s, self._rows(self.cuts.mlp_rows)
         adapted = {"qkv_proj", "out_proj"} & set(s.bypassed)
         chunks = max((stock.module_bytes(s, rows, name) for name in adapted), default=0)
-        return stock.stock_attention_bytes(replace(s, bypassed=())) + chunks
+        return stock.stock_attention_bytes(replace(s, bypassed=())) + chunks + self._merging
 
     def _rows(self, most: int, unless: H = H.NONE) -> int:
         return self.s.rows if unless & self.hindrances else min(self.s.rows, most)
 
     def _held(self, width: int) -> float:
         """What is made of a weight once for all its chunks: a cast or decoded copy, and an adapter's matrix."""
-        s = self.s
-        copied = s.control and not s.on_cpu  # out of the buffer that it arrives in: the host prefetches only its own
+        s, copied = self.s, bool(self.hindrances & (H.COPIED_WEIGHTS | H.MERGED_WEIGHTS))
         stored = 1 if H.QUANTISED in self.hindrances else s.itemsize
         built = s.itemsize * (bool(s.bypassed) and not s.plain_bypass)
         return width * s.hidden * (max(s.weights.kept, copied * stored) + built)
@@ -221,7 +221,7 @@ class _BlockPhases:
         if H.DECODED in self.hindrances:  # a piece at a time, whose own packed and int8 codes come on top
             values, unpacking = min(values, DECODED_AT_ONCE), unpacking + 2
         building = width * self.s.hidden * self.s.itemsize * (H.LOHA in self.hindrances)  # the second of two products
-        return self._held(width) + max(values * unpacking, building)
+        return self._held(width) + max(values * unpacking, building) + self._merging
 
     @property
     def _ready(self) -> Sizes:
@@ -230,3 +230,9 @@ class _BlockPhases:
         return replace(
             self.s.cast_ahead(), plain_bypass=self.s.plain_bypass or (H.LOHA in self.hindrances and not whole)
         )
+
+    @property
+    def _merging(self) -> int:
+        """What the host holds while it merges a LoRA into a weight."""
+        s = self.s
+        return MERGING_COPIES * FP32 * max(3 * s.inner, 2 * s.ffn) * s.hidden * (H.MERGED_WEIGHTS in self.hindrances)
