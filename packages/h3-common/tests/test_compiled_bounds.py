@@ -3,7 +3,6 @@
 Its Python runs here on the CPU. Only the compiled kernels are stood in for, and they allocate nothing.
 """
 
-import math
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -11,7 +10,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from comfy.quant_ops import ck
+from comfy.quant_ops import QuantizedTensor, ck
 from comfy_kitchen.backends import cuda
 
 from h3_common.memory import footprint
@@ -34,6 +33,7 @@ def compile_kernels(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: card)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5) if old_card else (12, 0))
         monkeypatch.setattr(cuda, "_convrot_fused_shared_memory_fits", lambda *_: not old_card)
+        monkeypatch.setattr(cuda, "_cuda_device_supports_cutlass_int8_dequant", lambda *_: not old_card)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: SimpleNamespace(cuda_stream=0))
         monkeypatch.setattr(cuda, "_C", MagicMock())
         monkeypatch.setattr(cuda, "_wrap_for_dlpack", lambda _: None)
@@ -46,10 +46,23 @@ def compile_kernels(monkeypatch):
     return compile_kernels
 
 
+def in_bf16(state, name):
+    """On a CPU the host loads for fp32, and would dequantise a weight for an input of another type."""
+    model = quantised.model(state, name, torch.bfloat16)
+    with torch.inference_mode():
+        for module in model.model.diffusion_model.blocks.modules():
+            if isinstance(weight := getattr(module, "weight", None), QuantizedTensor):
+                params = replace(weight._params, orig_dtype=torch.bfloat16)
+                module.weight = torch.nn.Parameter(QuantizedTensor(weight._qdata, weight._layout_cls, params), False)
+    return model
+
+
 def planned_over_taken(model, before=lambda: None, **sizes):
     """Of the MLP."""
     net, x = model.model.diffusion_model, torch.ones(ROWS, WIDTHS.hidden, dtype=torch.bfloat16)
-    sizes = replace(demand_of(model, model.model_options).sizes, **sizes).with_weights_of([net.blocks], x.dtype)
+    sizes = replace(demand_of(model, model.model_options).sizes, itemsize=x.itemsize, **sizes).with_weights_of(
+        [net.blocks], x.dtype
+    )
     before()
     with torch.inference_mode():
         return ALLOWANCE * footprint.mlp_bytes(sizes, ROWS) / memory.peak_bytes(lambda: net.blocks[0].mlp(x), CPU)
@@ -64,17 +77,18 @@ def planned_over_taken(model, before=lambda: None, **sizes):
         *((name, n) for name in ("int8 convrot", "w4a4", "w4a8") for n in (64, 256)),
     ],
 )
-def test_a_bound_is_never_low_and_is_close_for_int8(state, compile_kernels, monkeypatch, name, group, old_card):
+def test_a_bound_is_never_low_and_is_close_on_new_cards(state, compile_kernels, monkeypatch, name, group, old_card):
     if not quantised.loadable(name):
         pytest.skip("this ComfyUI cannot load the format")
     if group:
         monkeypatch.setitem(quantised.FORMATS[name][1], "convrot_groupsize", group)
-    model = quantised.model(state, name, torch.bfloat16)
     sizes = {"on_cpu": False, "eager": False, "old_card": old_card}
-    ratio = planned_over_taken(model, partial(compile_kernels, old_card), **sizes)
-    assert 1 <= ratio <= (1.3 if name.startswith("int8") and not old_card else math.inf)
+    ratio = planned_over_taken(in_bf16(state, name), partial(compile_kernels, old_card), **sizes)
+    assert 1 <= ratio <= (2.5 if old_card else 1.3)
+    if name.startswith("int8"):  # both projections reach the card's own kernel
+        assert cuda._C.cutlass_int8_dequant.call_count == (0 if old_card else 2)
 
 
 def test_a_checkpoint_that_leaves_one_projection_plain_is_bounded_by_its_others(state, monkeypatch):
     monkeypatch.setattr(quantised, "PROJECTIONS", quantised.PROJECTIONS[:-1])
-    assert planned_over_taken(quantised.model(state, "int8 convrot", torch.bfloat16)) >= 1
+    assert planned_over_taken(in_bf16(state, "int8 convrot")) >= 1

@@ -17,7 +17,8 @@ from .limits import TILE, padded
 FP32 = 4  # bytes
 UNLIMITED = 2**60
 
-_INT8_ONE_SCALE, _INT8_FUSED, _W4A8_FUSED = "int8 with one scale", "int8, ConvRot 256", "W4A8, ConvRot 256"
+_INT8_ONE_SCALE, _INT8_ROTATED = "int8 with one scale", "int8, ConvRot"
+_INT8_FUSED, _W4A8_FUSED = "int8, ConvRot 256", "W4A8, ConvRot 256"
 _SLICE_VALUES = 2**26  # of the output, which the eager int8 kernel scales at a time
 _SUMMED_OUTPUTS = 4096  # of a row, which the compiled W4A4 kernel sums at a time on cards without int4 products
 _THREAD_ROWS = 256  # On a CPU, each of torch's threads has scratch memory for at most so many rows, by twice as many.
@@ -76,7 +77,8 @@ def _formats(size: int) -> dict[str, FormatBound]:
     like_fp8 = ("FP8", "FP8E4M3", "FP8E5M2", "AWQW4A16", "SVDQuantW4A4")
     return {
         # compiled, eager, dequantising, merging
-        INT8: FormatBound(copying, int8, 2 * size, 17),
+        INT8: FormatBound(usual, int8, 2 * size, 17),
+        _INT8_ROTATED: FormatBound(copying, int8, 2 * size, 17),
         _INT8_ONE_SCALE: FormatBound(usual, int8._replace(slices=2 * FP32 - size), 2 * size, 17),
         _INT8_FUSED: FormatBound(usual._replace(activation=0), int8, 2 * size, 17),
         W4A8: FormatBound(w4a8, w4a8, 16, 90),
@@ -93,7 +95,9 @@ def format_bound(weight: Any, size: int) -> FormatBound | None:
     row = layout_name(weight) or ""
     if row in (INT8, W4A8) and getattr(weight._params, "convrot", True) and weight._params.convrot_groupsize == 256:
         row = _INT8_FUSED if row == INT8 else _W4A8_FUSED  # kitchen's fused kernels take no other rotation
-    elif row == INT8 and weight._params.scale.numel() == 1 and not weight._params.convrot:
+    elif row == INT8 and weight._params.convrot:
+        row = _INT8_ROTATED
+    elif row == INT8 and weight._params.scale.numel() == 1:
         row = _INT8_ONE_SCALE
     return _formats(size).get(row)
 
