@@ -1,6 +1,7 @@
 """What each release gave users stays: its nodes, and the library's public names.
 
-`test_workflows.py` runs its frozen workflows, and `test_browser.py` opens them. Its packs themselves are refused.
+`test_workflows.py` runs its frozen workflows, and `browser/test_examples.py` opens them.
+Its packs themselves are refused.
 """
 
 import asyncio

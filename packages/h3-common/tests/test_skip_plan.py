@@ -135,7 +135,14 @@ def test_a_forecast_does_not_bend_with_noise():
 
 @pytest.mark.parametrize(
     ("seconds", "text"),
-    [(0.2604, "260 ms"), (0.9996, "1 s"), (12.34, "12.3 s"), (59.7, "1 min 0 s"), (190.2, "3 min 10 s")],
+    [
+        (0.2604, "260 ms"),
+        (0.9996, "1 s"),
+        (12.34, "12.3 s"),
+        (59.7, "1 min 0 s"),
+        (190.2, "3 min 10 s"),
+        (740, "12 min"),
+    ],
 )
 def test_durations(seconds, text):
     assert duration(seconds) == text
