@@ -95,7 +95,7 @@ def attempt(case):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     host.prompt_server()
-    MODEL = weights.random_model(weights.SMALL, 4)
+    MODEL = weights.shallow()
     STOCK = sample(MODEL, JOB)
     # The kit needed h3-common. From here a pack that reaches for any copy but its own must fail.
     sys.path[:] = [entry for entry in sys.path if not Path(entry).resolve().is_relative_to(ROOT / "packages")]

@@ -21,11 +21,7 @@ class SurvivesAsCache(Survives):
 
     def load(self) -> Any:
         """A cache also skips on a few random blocks. The cases that are about its fidelity take `trained`."""
-        return weights.random_model(weights.SMALL, 4)
-
-    @pytest.fixture(scope="class")
-    def model(self) -> Any:
-        return self.load()
+        return weights.shallow()
 
     @pytest.fixture(autouse=True)
     def _know_the_case(self, request: pytest.FixtureRequest) -> Iterator[None]:

@@ -99,8 +99,8 @@ def model(trained: Any) -> Any:
 
 @pytest.fixture(scope="session")
 def shallow() -> Any:
-    """Four blocks of random weights, for a test that needs no meaningful clip. A cache can leave two of them out."""
-    return weights.random_model(weights.SMALL, 4)
+    """For a test that needs no meaningful clip. Shared between tests, so patch clones only."""
+    return weights.shallow()
 
 
 @pytest.fixture

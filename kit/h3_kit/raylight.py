@@ -41,7 +41,7 @@ class Worker:
         if rank == 0:  # Raylight's first worker draws Ray's progress bar, which has few of tqdm's methods.
             comfy.utils.trange = lambda steps, **_: tqdm(range(steps))
         dist.init_process_group("gloo", f"file://{meeting_file}", PATIENCE, RANKS, rank)
-        self.rank, self.model = rank, weights.random_model(weights.SMALL, 4)
+        self.rank, self.model = rank, weights.shallow()
         net = self.model.model.diffusion_model
         self._whole_forward, net._forward = net._forward, self._forward
         self.arrange()

@@ -93,9 +93,7 @@ def start(patched: Any, job: Job, make_guider: Any = sampling.guider) -> None:
     chosen = make_guider(patched.clone(), job)
     wrappers = chosen.model_options["transformer_options"].setdefault("wrappers", {}).setdefault("outer_sample", {})
     wrappers[f"{PACKS_KEY}.h3-kit no run"] = [_no_run]  # under another key it would pass for another pack's
-    import comfy.samplers
-
-    sampler = comfy.samplers.sampler_object(job.sampler) if isinstance(job.sampler, str) else job.sampler
+    sampler = sampling.sampler_of(job)
     with torch.device("meta"):  # A real clip's latent takes longer to fill and to pack than the clip takes to plan.
         empty = sampling.latent(job)["samples"]
     with torch.inference_mode():

@@ -137,8 +137,13 @@ def sample(model: Any, job: Job | None = None, on_step: Callable[[int], None] | 
     return sample_guider(guider(model, job), job, on_step)
 
 
-def sample_guider(chosen: Any, job: Job, on_step: Callable[[int], None] | None = None) -> Clip:
+def sampler_of(job: Job) -> Any:
     import comfy.samplers
+
+    return comfy.samplers.sampler_object(job.sampler) if isinstance(job.sampler, str) else job.sampler
+
+
+def sample_guider(chosen: Any, job: Job, on_step: Callable[[int], None] | None = None) -> Clip:
     from comfy_extras.nodes_custom_sampler import Noise_EmptyNoise, Noise_RandomNoise
 
     start = latent(job)
@@ -146,7 +151,7 @@ def sample_guider(chosen: Any, job: Job, on_step: Callable[[int], None] | None =
         result = chosen.sample(
             (Noise_RandomNoise(job.seed) if job.add_noise else Noise_EmptyNoise()).generate_noise(start),
             start["samples"],
-            comfy.samplers.sampler_object(job.sampler) if isinstance(job.sampler, str) else job.sampler,
+            sampler_of(job),
             sigmas(chosen.model_patcher, job),
             denoise_mask=start.get("noise_mask"),
             callback=on_step and (lambda step, *_: on_step(step)),

@@ -71,8 +71,12 @@ class Survives:
         raise NotImplementedError
 
     def load(self) -> Any:
-        """A new MODEL with the weights of the fixture `model`."""
+        """A new MODEL, with the same weights each time."""
         return weights.load(miniature.checkpoint())
+
+    @pytest.fixture(scope="class")
+    def model(self) -> Any:
+        return self.load()
 
     def assert_close(self, clip: Clip, stock: Clip) -> None:
         assert [stream.shape for stream in clip] == [stream.shape for stream in stock]
@@ -242,7 +246,3 @@ class SurvivesExactly(Survives):
 
     def load(self) -> Any:
         return weights.random_model(weights.SMALL, 3)
-
-    @pytest.fixture(scope="class")
-    def model(self) -> Any:
-        return self.load()

@@ -78,6 +78,11 @@ def random_model(widths: Widths, blocks: int, dtype: torch.dtype = torch.float32
     return from_state(build(widths, blocks, seed).state_dict(), dtype)
 
 
+def shallow() -> Any:
+    """Four blocks of random weights, the same in every process. A cache can leave two of them out."""
+    return random_model(SMALL, 4)
+
+
 def load(path: Path, dtype: torch.dtype = torch.float32) -> Any:
     """A MODEL from a checkpoint, as `UNETLoader` opens it."""
     host.boot()
