@@ -66,11 +66,6 @@ def test_int8_weights_reach_their_own_kernel(card, monkeypatch, room):
     assert kernel.call_count >= 4
 
 
-@pytest.fixture(scope="module")
-def model():
-    return weights.random_model(weights.SMALL, 2)
-
-
 @pytest.mark.card
 class TestAllPacksTogether(Survives):
     """On two blocks, as the card doubles the time of each."""

@@ -132,14 +132,13 @@ def test_the_chunking_guider_and_its_report(model, execute, assert_plain):
 
 
 def test_the_comparison(model, execute, assert_plain):
-    from comfy.samplers import sampler_object
     from comfy_extras.nodes_custom_sampler import Noise_RandomNoise
 
     job = CACHE_JOBS["8 steps of euler"]
     patched = execute("H3PacksCache", model=model, reuse="hold", reuse_threshold=1.0)[0]
     wired = {
         "noise": Noise_RandomNoise(0),
-        "sampler": sampler_object(job.sampler),
+        "sampler": sampling.sampler_of(job),
         "sigmas": sampling.sigmas(model, job),
     }
     clip = {"positive": sampling.conditioning(model, job.prompt), "latent_image": sampling.latent(job)}

@@ -15,11 +15,10 @@ COMPARE = "H3 Cache Compare"
 
 def comparing(set_up, model):
     """Gives the stock clip."""
-    from comfy.samplers import sampler_object
     from comfy_extras.nodes_custom_sampler import Noise_RandomNoise
 
     job, patches = set_up.job, {title: each for title, each in set_up.nodes.items() if title != COMPARE}
-    wired = Noise_RandomNoise(job.seed), sampling.conditioning(model, job.prompt), sampler_object(job.sampler)
+    wired = Noise_RandomNoise(job.seed), sampling.conditioning(model, job.prompt), sampling.sampler_of(job)
     with torch.inference_mode():
         patched = wire(replace(set_up, nodes=patches), model)
         clip = sampling.sigmas(model, job), sampling.latent(job)

@@ -28,7 +28,6 @@ def model(shallow):
 
 
 def compare(stock, patched, job=SHORT, **inputs):
-    import comfy.samplers
     from comfy_extras.nodes_custom_sampler import Noise_RandomNoise
 
     wired = {
@@ -36,7 +35,7 @@ def compare(stock, patched, job=SHORT, **inputs):
         "patched_model": patched,
         "noise": Noise_RandomNoise(job.seed),
         "positive": sampling.conditioning(stock, job.prompt),
-        "sampler": comfy.samplers.sampler_object(job.sampler),
+        "sampler": sampling.sampler_of(job),
         "sigmas": sampling.sigmas(stock, job),
         "latent_image": sampling.latent(job),
     }
